@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test lab sync lint notebooks
+
+demo: .venv/installed  ## Train on digits, measure hubs and explanations, write an HTML page
+	$(BIN)/hubnotes run hubs
+
+test: .venv/installed  ## Run the tests; those on real data sets run if HUBNOTES_DATA has them
+	$(BIN)/pytest
+
+lab: .venv/installed  ## Open the notebooks in JupyterLab
+	$(BIN)/jupyter lab nbs
+
+sync: .venv/installed  ## Format the notebooks and export the package from nbs/api
+	$(BIN)/ruff check --quiet --select I --fix nbs
+	$(BIN)/ruff format --quiet nbs
+	$(BIN)/nbdev-clean
+	find hubnotes -name '*.py' ! -name __init__.py -delete
+	$(BIN)/nbdev-export
+	$(BIN)/ruff check --quiet --select I,RUF022 --fix hubnotes
+	$(BIN)/ruff format --quiet hubnotes
+
+lint: .venv/installed  ## ruff on everything, mypy on the package
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+notebooks: .venv/installed  ## Run the API notebooks and guides; SAVE=--save refreshes their outputs
+	$(BIN)/nbdev-test --skip_folder_re '^([_.]|experiments)' --n_workers 2 $(SAVE)
+
+.venv/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "hubnotes needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable '.[dev]'
+	touch $@
