@@ -28,6 +28,7 @@ _NAMES_BY_MODULE = {
     "hubs.transforms": ["Centering", "FNorm", "Whitening"],
     "index.core": ["Index", "knn"],
     "index.graph": ["NeighborsTransformer"],
+    "report.audit": ["audit"],
     "search.neighbors": ["Neighbors"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
@@ -65,6 +66,7 @@ if TYPE_CHECKING:
     from hubnotes.index.core import Index as Index
     from hubnotes.index.core import knn as knn
     from hubnotes.index.graph import NeighborsTransformer as NeighborsTransformer
+    from hubnotes.report.audit import audit as audit
     from hubnotes.search.neighbors import Neighbors as Neighbors
 else:
     __all__ = sorted(_MODULE_OF)

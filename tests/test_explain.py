@@ -13,9 +13,7 @@ import hubnotes as hn
 from hubnotes.explain.vote import vote_shares, winning_class
 
 
-@parametrize_with_checks(
-    [hn.ExampleClassifier(), hn.ExampleClassifier(3, metric="euclidean", reduction=hn.NICDM(k=3))]
-)
+@parametrize_with_checks([hn.ExampleClassifier(), hn.ExampleClassifier(3, metric="euclidean", reduction=hn.NICDM(k=3))])
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
 
@@ -29,7 +27,9 @@ def test_a_tied_vote_goes_to_the_nearest_and_the_shares_agree(classes):
     assert shares == pytest.approx([votes[each] / len(classes) for each in range(4)], abs=1e-8)
 
 
-@pytest.mark.parametrize("labels", [["x", "x", "NA", "y"], [10, 10, -3, 700], pd.Series(["x", "x", "z", "y"], dtype="category")])
+@pytest.mark.parametrize(
+    "labels", [["x", "x", "NA", "y"], [10, 10, -3, 700], pd.Series(["x", "x", "z", "y"], dtype="category")]
+)
 def test_explanations_come_in_the_users_labels(labels):
     examples = torch.tensor([[0.0], [1], [5], [9]], requires_grad=True)
     classifier = hn.ExampleClassifier(2, metric="euclidean").fit(examples, labels)

@@ -29,7 +29,9 @@ def test_measures_equal_their_definitions(choices):
 @pytest.mark.parametrize(("n_queries", "n_gallery"), [(6000, 54_000), (500, 500), (20_000, 50)])
 def test_random_choices_have_chance_skewness_and_rarely_a_hub(n_queries, n_gallery):
     rng = np.random.default_rng(0)
-    runs = [hn.hubness(hn.Neighbors(rng.integers(n_gallery, size=(n_queries, 1)), n_gallery=n_gallery)) for _ in range(100)]
+    runs = [
+        hn.hubness(hn.Neighbors(rng.integers(n_gallery, size=(n_queries, 1)), n_gallery=n_gallery)) for _ in range(100)
+    ]
     assert np.mean([run.skewness for run in runs]) == pytest.approx(runs[0].chance_skewness, abs=0.1)
     assert np.mean([len(run.hubs) > 0 for run in runs]) <= 0.1
 
@@ -52,7 +54,13 @@ def test_hubs_come_back_by_the_users_ids():
 
 @pytest.mark.parametrize(
     ("indices", "message"),
-    [([[0], [-1]], "row 1 holds -1"), ([[100]], "holds 100"), ([[0.5]], "row numbers"), ([0, 1], "shape"), ([[3, 3]], "twice")],
+    [
+        ([[0], [-1]], "row 1 holds -1"),
+        ([[100]], "holds 100"),
+        ([[0.5]], "row numbers"),
+        ([0, 1], "shape"),
+        ([[3, 3]], "twice"),
+    ],
 )
 def test_bad_ids_are_refused(indices, message):
     with pytest.raises((ValueError, TypeError), match=message):

@@ -86,7 +86,9 @@ def test_defaults_reduce_the_hubs_of_a_gaussian_cloud(reduction):
 def test_exported_vectors_rank_alike_in_faiss(rows, tmp_path):
     gallery, queries, _ = rows
     exported = {}
-    for number, (reduction, metric) in enumerate([*(case.values for case in CASES), *((None, each) for each in METRICS)]):
+    for number, (reduction, metric) in enumerate(
+        [*(case.values for case in CASES), *((None, each) for each in METRICS)]
+    ):
         if reduction is None or reduction.exportable:
             shift = 1000 * (metric == "euclidean" and not isinstance(reduction, hn.LocalizedCentering | hn.Sinkhorn))
             index = hn.Index(gallery + shift, metric=metric, reduction=reduction)

@@ -59,7 +59,9 @@ def test_equals_brute_force(shape, metric, path):
     rng = np.random.default_rng(0)
     rows = SHAPES[shape](rng, rng.normal(size=(2540, 150))).astype(np.float32)
     best = search(rows[:2500], rows[2500:], metric, 10, path)
-    assert_nearest(best.items, best.scores, base(rows[2500:], rows[:2500], metric), rtol=1e-8, atol=1e-28 * (metric == "cosine"))
+    assert_nearest(
+        best.items, best.scores, base(rows[2500:], rows[:2500], metric), rtol=1e-8, atol=1e-28 * (metric == "cosine")
+    )
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -119,7 +121,9 @@ def test_the_bound_spares_most_items(shape):
 
 def test_clusters_that_defeat_int8_move_to_float32():
     rng = np.random.default_rng(0)
-    rows = Rows.of(np.repeat(rng.normal(size=(2, 32)), 4000, axis=0) + 0.01 * rng.normal(size=(8000, 32)), "euclidean", "rows")
+    rows = Rows.of(
+        np.repeat(rng.normal(size=(2, 32)), 4000, axis=0) + 0.01 * rng.normal(size=(8000, 32)), "euclidean", "rows"
+    )
     searcher = ExactSearch(rows, Score.of("euclidean", 8000))
     best = searcher.search(rows.subset(slice(500)), 3)
     assert not searcher._tiled.int8

@@ -53,10 +53,7 @@ def _audit(arguments: argparse.Namespace) -> int:
     out, as_json, limit, _ = (options.pop(name) for name in ("out", "json", "max_hub_share", "command"))
     if limit is not None and not 0 <= limit <= 1:
         raise ValueError(f"--max-hub-share must be a share from 0 to 1, such as 0.05, but is {limit:g}.")
-    if out is not None and out.suffix.lower() not in (
-        ".html",
-        ".htm",
-    ):  # also keeps a slip from overwriting the input
+    if out is not None and out.suffix.lower() not in (".html", ".htm"):  # also keeps a slip from overwriting the input
         raise ValueError(f"--out names the page to write and must end in .html, but is {out}.")
     report = audit_files(**options)
     print(report.to_json() if as_json else report)
@@ -64,18 +61,14 @@ def _audit(arguments: argparse.Namespace) -> int:
         report.save(out := out or Path(f"{arguments.file.resolve().stem}-audit.html"))
         print(f"\nOpen the page: {out.resolve()}", file=sys.stderr if as_json else sys.stdout)
     if limit is not None and report.hubness.hub_share > limit:
-        print(
-            f"hubnotes: the hub share, {report.hubness.hub_share:.4f}, is above {limit:g}.", file=sys.stderr
-        )
+        print(f"hubnotes: the hub share, {report.hubness.hub_share:.4f}, is above {limit:g}.", file=sys.stderr)
         return 1
     return 0
 
 
 # %% ../../nbs/api/cli/main.ipynb #5b70b622
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "hubnotes", description="Find the hubs in an embedding space, and remove them."
-    )
+    parser = argparse.ArgumentParser("hubnotes", description="Find the hubs in an embedding space, and remove them.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -84,12 +77,8 @@ def _parser() -> argparse.ArgumentParser:
     audit.add_argument(
         "file", type=Path, help=".npy, .npz, .safetensors, a table, a faiss flat index, or a folder of images"
     )
-    audit.add_argument(
-        "--queries", type=Path, metavar="FILE", help="real queries, in any of the same formats"
-    )
-    audit.add_argument(
-        "--metric", help="euclidean, cosine or dot (default: a faiss index's own, else cosine)"
-    )
+    audit.add_argument("--queries", type=Path, metavar="FILE", help="real queries, in any of the same formats")
+    audit.add_argument("--metric", help="euclidean, cosine or dot (default: a faiss index's own, else cosine)")
     audit.add_argument("-k", "--k", type=int, default=10, help="neighbours for each query (default: 10)")
     for column, meaning in {
         "vector": "the vectors",
@@ -100,24 +89,14 @@ def _parser() -> argparse.ArgumentParser:
         "relevant": "each query's relevant ids, for recall and MRR",
     }.items():
         audit.add_argument(f"--{column}-column", metavar="C", help=f"the column or array of {meaning}")
-    audit.add_argument(
-        "--model", metavar="NAME", help="a Hugging Face model to embed the texts or images with"
-    )
-    audit.add_argument(
-        "--query-prefix", metavar="TEXT", help="put before each query (default: the model's own)"
-    )
+    audit.add_argument("--model", metavar="NAME", help="a Hugging Face model to embed the texts or images with")
+    audit.add_argument("--query-prefix", metavar="TEXT", help="put before each query (default: the model's own)")
     audit.add_argument(
         "--document-prefix", metavar="TEXT", help="put before each gallery text (default: the model's own)"
     )
-    audit.add_argument(
-        "--out", type=Path, metavar="PAGE", help="the HTML page (default: FILE's name with -audit.html)"
-    )
-    audit.add_argument(
-        "--json", action="store_true", help="print only JSON, and write a page only with --out"
-    )
-    audit.add_argument(
-        "--max-hub-share", type=float, metavar="SHARE", help="exit with 1 above this share, from 0 to 1"
-    )
+    audit.add_argument("--out", type=Path, metavar="PAGE", help="the HTML page (default: FILE's name with -audit.html)")
+    audit.add_argument("--json", action="store_true", help="print only JSON, and write a page only with --out")
+    audit.add_argument("--max-hub-share", type=float, metavar="SHARE", help="exit with 1 above this share, from 0 to 1")
 
     run = commands.add_parser("run", help="run an experiment notebook")
     run.set_defaults(command=_run)
@@ -133,9 +112,7 @@ def _parser() -> argparse.ArgumentParser:
         help='set a parameter; write a list as "[mnist, cifar10]"',
     )
     run.add_argument(
-        "--out",
-        metavar="DIR",
-        help="the folder for the notebook, its page and results.csv (default: runs/NAME)",
+        "--out", metavar="DIR", help="the folder for the notebook, its page and results.csv (default: runs/NAME)"
     )
 
     commands.add_parser("list", help="list the experiments and their parameters").set_defaults(command=_list)

@@ -137,11 +137,7 @@ def _check_values(vectors: Vectors, name: str) -> None:
         # A sum in the array's own type is fast, and singles out the few rows that need a closer look.
         rough = squared_norms(vectors) if is_sparse(vectors) else np.vecdot(vectors, vectors)
     for row in np.flatnonzero(~np.isfinite(rough) | (rough < 1e-30) | (rough > 1e30)):
-        values = (
-            vectors.data[vectors.indptr[row] : vectors.indptr[row + 1]]
-            if is_sparse(vectors)
-            else vectors[row]
-        )
+        values = vectors.data[vectors.indptr[row] : vectors.indptr[row + 1]] if is_sparse(vectors) else vectors[row]
         largest = float(np.abs(values).max(initial=0))
         if not np.isfinite(largest):
             found = "NaN" if np.isnan(largest) else "an infinity"

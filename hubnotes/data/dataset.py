@@ -38,9 +38,7 @@ class Dataset:
     def fingerprint(self) -> str:
         """A hash of the items and labels: it changes with the content, and not with the name or place."""
         labels = [None if level is None else level.tolist() for level in (self.subclasses, self.classes)]
-        digest = hashlib.sha256(
-            json.dumps([labels, self.items.shape, str(self.items.dtype)], default=str).encode()
-        )
+        digest = hashlib.sha256(json.dumps([labels, self.items.shape, str(self.items.dtype)], default=str).encode())
         if self.kind == "texts":
             digest.update(json.dumps(self.items.tolist()).encode())
         else:
@@ -52,9 +50,7 @@ class Dataset:
 def make_dataset(items: Any, labels: Any, *, subclasses: Any = None, name: str = "data") -> Dataset:
     """A data set from memory. With `subclasses`, `labels` are its real main classes."""
     kind: Literal["images", "texts", "features"]
-    first = (
-        next(iter(items), None) if getattr(items, "ndim", 1) == 1 else to_numpy(items, name)[:1].squeeze(0)
-    )
+    first: Any = next(iter(items), None) if getattr(items, "ndim", 1) == 1 else to_numpy(items, name)[:1].squeeze(0)
     if isinstance(first, str):
         kind, items = "texts", np.array([str(text) for text in as_texts(items, name)], dtype=object)
     elif np.ndim(first) == 1:

@@ -57,9 +57,7 @@ class Download:
     def _retrieve(self, folder: Path) -> Path:
         checksum = None if self.checked_member else self.checksum
         try:
-            return Path(
-                pooch.retrieve(self.url, checksum, fname=self.filename, path=folder, progressbar=True)
-            )
+            return Path(pooch.retrieve(self.url, checksum, fname=self.filename, path=folder, progressbar=True))
         except ValueError as error:
             raise ValueError(f"The download of {self.url} is damaged (wrong checksum). Try again.") from error
         except OSError as error:

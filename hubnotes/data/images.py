@@ -15,12 +15,10 @@ from PIL import Image, ImageOps
 from .checks import Array, to_numpy
 
 # %% auto #0
-__all__ = ["IMAGE_SUFFIXES", "as_images", "stack_pictures"]
+__all__ = ["IMAGE_SUFFIXES", "as_images", "square_pictures", "stack_pictures"]
 
 # %% ../../nbs/api/data/images.ipynb #8f495cfd
-IMAGE_SUFFIXES = frozenset(
-    {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-)
+IMAGE_SUFFIXES = frozenset({".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
 
 
 # %% ../../nbs/api/data/images.ipynb #3430fd56
@@ -47,6 +45,11 @@ def stack_pictures(sources: Sequence[Path | str | Image.Image], *, max_side: int
         pictures = [ImageOps.fit(picture, (side, side)) for picture in pictures]
     mode = "L" if all(picture.mode == "L" for picture in pictures) else "RGB"
     return np.stack([np.atleast_3d(np.asarray(picture.convert(mode))) for picture in pictures])
+
+
+def square_pictures(sources: Sequence[Path], *, side: int) -> Array:
+    """Read picture files into one array of colour squares, each scaled and cropped by itself."""
+    return np.stack([np.asarray(ImageOps.fit(_open(source, side), (side, side)).convert("RGB")) for source in sources])
 
 
 # %% ../../nbs/api/data/images.ipynb #7763e8d1

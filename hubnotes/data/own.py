@@ -15,6 +15,7 @@ import numpy as np
 
 from hubnotes.data.tables import (
     TABLE_SUFFIXES,
+    USUAL_NAMES,
     find_column,
     label_column,
     need_column,
@@ -34,8 +35,7 @@ __all__ = ["load_dataset", "read_npz", "visible_files"]
 # %% ../../nbs/api/data/own.ipynb #41180892
 _TEXT_SUFFIXES = frozenset({".txt", ".text", ".md", ""})
 _CLUTTER = frozenset({"thumbs.db", "desktop.ini", "__macosx"})
-_LABEL_NAMES = ("label", "labels", "class", "main class", "category", "target", "y")
-_SUBCLASS_NAMES = ("subclass", "subclasses", "subcategory", "sublabel")
+_LABEL_NAMES, _SUBCLASS_NAMES = (*USUAL_NAMES["label"], "y"), USUAL_NAMES["subclass"]
 
 
 def visible_files(folder: Path) -> list[Path]:
@@ -57,23 +57,15 @@ def _read_folder(folder: Path, image_size: int) -> Dataset:
     texts = [file for file in files if file.suffix.lower() in _TEXT_SUFFIXES]
     chosen = max(pictures, texts, key=len)  # the other kind are captions or notes
     if not chosen:
-        raise ValueError(
-            f"{folder} has no pictures or .txt files in subfolders. Make one subfolder for each class."
-        )
+        raise ValueError(f"{folder} has no pictures or .txt files in subfolders. Make one subfolder for each class.")
     if skipped := [
-        file
-        for file in set(files) - set(chosen)
-        if file.suffix.lower() in (".heic", ".avif", ".pdf", ".docx")
+        file for file in set(files) - set(chosen) if file.suffix.lower() in (".heic", ".avif", ".pdf", ".docx")
     ]:
-        raise ValueError(
-            f"Cannot read {min(skipped)} ({len(skipped)} such files). Convert them to PNG or plain text."
-        )
+        raise ValueError(f"Cannot read {min(skipped)} ({len(skipped)} such files). Convert them to PNG or plain text.")
     levels = [file.relative_to(folder).parts[:-1] for file in chosen]
     if len({len(level) for level in levels}) > 1 or len(levels[0]) > 2:
         deepest = chosen[max(range(len(levels)), key=lambda place: len(levels[place]))]
-        raise ValueError(
-            f"Put all files in class folders, or all in class/subclass folders. {deepest} lies deeper."
-        )
+        raise ValueError(f"Put all files in class folders, or all in class/subclass folders. {deepest} lies deeper.")
     if set(labels := [level[0] for level in levels]) <= {
         "train",
         "training",
@@ -85,9 +77,7 @@ def _read_folder(folder: Path, image_size: int) -> Dataset:
     }:
         raise ValueError(f"The subfolders of {folder} are splits, not classes. Pass {folder / labels[-1]}.")
     items = (
-        stack_pictures(chosen, max_side=image_size)
-        if chosen is pictures
-        else [_read_document(file) for file in chosen]
+        stack_pictures(chosen, max_side=image_size) if chosen is pictures else [_read_document(file) for file in chosen]
     )
     subclasses = [level[1] for level in levels] if len(levels[0]) == 2 else None
     return make_dataset(items, labels, subclasses=subclasses, name=folder.resolve().name)
@@ -101,13 +91,8 @@ def _read_document(file: Path) -> str:
 
 def _read_labelled_table(path: Path) -> Dataset:
     table = read_table(path)
-    texts = text_column(
-        table, need_column(table, ("text", "texts", "sentence", "content", "document", "body"))
-    )
-    labels, subclass = (
-        label_column(table, need_column(table, _LABEL_NAMES)),
-        find_column(table, _SUBCLASS_NAMES),
-    )
+    texts = text_column(table, need_column(table, USUAL_NAMES["text"]))
+    labels, subclass = label_column(table, need_column(table, _LABEL_NAMES)), find_column(table, _SUBCLASS_NAMES)
     return make_dataset(texts, labels, subclasses=subclass and label_column(table, subclass), name=path.stem)
 
 
@@ -118,13 +103,9 @@ def read_npz(path: Path) -> dict[str, Array]:
         with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as arrays:
             return {name.lower(): arrays[name] for name in arrays}
     except (zipfile.BadZipFile, EOFError) as error:
-        raise ValueError(
-            f"{path} is damaged or not an .npz file ({error}). Save it again with numpy.savez."
-        ) from error
+        raise ValueError(f"{path} is damaged or not an .npz file ({error}). Save it again with numpy.savez.") from error
     except ValueError as error:
-        raise ValueError(
-            f"{path} holds pickled objects, which are never loaded. Save texts with dtype=str."
-        ) from error
+        raise ValueError(f"{path} holds pickled objects, which are never loaded. Save texts with dtype=str.") from error
 
 
 def _read_labelled_arrays(path: Path) -> Dataset:
@@ -133,11 +114,9 @@ def _read_labelled_arrays(path: Path) -> Dataset:
     def first_of(names: Sequence[str]) -> Array | None:
         return next((arrays[name] for name in names if name in arrays), None)
 
-    items = first_of(("images", "texts", "x", "items", "data", "features", "vectors", "embeddings"))
+    items = first_of(("images", "texts", "items", "data", *USUAL_NAMES["vector"]))
     if items is None or (labels := first_of(_LABEL_NAMES)) is None:
-        raise ValueError(
-            f"{path} needs the arrays 'images', 'texts' or 'x', and 'labels', but has {list(arrays)}."
-        )
+        raise ValueError(f"{path} needs the arrays 'images', 'texts' or 'x', and 'labels', but has {list(arrays)}.")
     return make_dataset(items, labels, subclasses=first_of(_SUBCLASS_NAMES), name=path.stem)
 
 
@@ -152,12 +131,9 @@ def load_dataset(source: str | Path | Dataset, *, image_size: int = 224) -> Data
         return _read_folder(path, image_size)
     if not path.exists():
         hint = "".join(
-            f" Did you mean {name!r}?"
-            for name in difflib.get_close_matches(str(source).lower(), PUBLIC_DATASETS, n=1)
+            f" Did you mean {name!r}?" for name in difflib.get_close_matches(str(source).lower(), PUBLIC_DATASETS, n=1)
         )
-        raise ValueError(
-            f"{str(source)!r} is neither a file, a folder nor one of {', '.join(PUBLIC_DATASETS)}.{hint}"
-        )
+        raise ValueError(f"{str(source)!r} is neither a file, a folder nor one of {', '.join(PUBLIC_DATASETS)}.{hint}")
     if path.suffix.lower() not in (*TABLE_SUFFIXES, ".npz"):
         raise ValueError(
             f"Cannot read {path}. Give a folder of classes, an .npz, or a table ({', '.join(TABLE_SUFFIXES)})."

@@ -34,18 +34,7 @@ __all__ = [
 # %% ../../nbs/api/data/public.ipynb #f5bd9159
 MNIST_URL = "https://ossci-datasets.s3.amazonaws.com/mnist/"
 FASHION_URL = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/"
-FASHION_CLASSES = (
-    "T-shirt",
-    "trouser",
-    "pullover",
-    "dress",
-    "coat",
-    "sandal",
-    "shirt",
-    "sneaker",
-    "bag",
-    "boot",
-)
+FASHION_CLASSES = ("T-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot")
 CIFAR10 = Download(
     "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
     "cifar-10-binary.tar.gz",
@@ -79,10 +68,7 @@ def _mnist() -> Dataset:
 
 def _fashion_mnist() -> Dataset:
     images, labels = _read_idx(
-        FASHION_URL,
-        "FashionMNIST/raw",
-        "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
-        "25c81989df183df01b3e8a0aad5dffbe",
+        FASHION_URL, "FashionMNIST/raw", "8d4fb7e6c68d591d4c3dfef9ec88bf0d", "25c81989df183df01b3e8a0aad5dffbe"
     )
     return make_dataset(images, np.array(FASHION_CLASSES)[labels], name="fashion_mnist")
 

@@ -6,179 +6,211 @@
 from __future__ import annotations
 
 import csv
-import io
 import json
 import re
+import unicodedata
 import zipfile
 from collections import Counter
-from collections.abc import Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+import numpy as np
 import pandas as pd
+from bs4.dammit import UnicodeDammit
 
 from .checks import Array, as_labels, check_choice
 
 # %% auto #0
 __all__ = [
     "TABLE_SUFFIXES",
+    "USUAL_NAMES",
     "find_column",
+    "is_number",
     "label_column",
+    "label_key",
     "need_column",
     "read_table",
     "read_text",
+    "table_chunks",
     "text_column",
     "to_safe_csv",
 ]
 
 # %% ../../nbs/api/data/tables.ipynb #72ed8857
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".jsonl", ".ndjson")
-_SEPARATORS = "\t;,|"  # on a tie the earlier wins: commas also occur inside texts and numbers
-_ENCODINGS = ["utf_8", "utf_16", "cp1252", "cp932", "gb18030", "cp1251", "cp949"]
+_SEPARATORS = "\t;,| "  # on a tie the earlier wins: commas also occur inside texts and numbers
 
 
 def read_text(path: Path) -> str:
-    """A text file's content, in whichever common encoding it was saved."""
-    best = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS).best()
-    if best is None:
-        raise ValueError(f"{path} is not a text file in a known encoding. Save it as UTF-8.")
-    return str(best).lstrip("\ufeff")
+    """A text file's content: by its byte-order mark, else as UTF-8, else as Windows-1252, else as detected."""
+    return UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
+
+
+_NUMBER = re.compile(r"\s*[-+\N{MINUS SIGN}]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*")
+
+
+def is_number(cell: Any) -> bool:
+    """Whether a cell is a number, or a text that spells one with a decimal point or comma."""
+    if isinstance(cell, str):
+        return bool(_NUMBER.fullmatch(cell))
+    return isinstance(cell, int | float | np.number) and not isinstance(cell, bool)
 
 
 def _filled_width(row: Sequence[str]) -> int:
     return next((place for place in range(len(row), 0, -1) if row[place - 1].strip()), 0)
 
 
-def _rows(text: str, separator: str, *, strict: bool = False) -> Any:
-    return csv.reader(
-        io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict
-    )
+def _lines(text: str) -> Iterator[str]:
+    return (line[0] for line in re.finditer(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text))  # with no copy of the text
+
+
+def _rows(text: str, separator: str, *more_lines: str) -> Iterator[list[str]]:
+    lines = chain(_lines(text), more_lines)
+    if separator == " ":
+        return ([] if line.startswith("#") else line.split() for line in lines)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
 
 
 def _separator_fit(text: str, separator: str) -> int:
     """How many of the first rows agree on a width above 1. Texts hold commas too, but not equally many each."""
-    widths = Counter(len(row) for row in islice(_rows(text, separator), 200) if _filled_width(row))
-    width, rows = max(widths.items(), key=lambda pair: (pair[1], pair[0]), default=(1, 0))
-    return rows if width > 1 else 0
+    rows = [row for row in islice(_rows(text, separator), 200) if _filled_width(row)]
+    if separator == " ":  # as numpy.savetxt and word vectors are written; never a table of texts
+        rows = [row for row in rows if all(map(is_number, row[1:]))]
+    width, count = max(Counter(map(len, rows)).items(), key=lambda pair: (pair[1], pair[0]), default=(1, 0))
+    return count if width > 1 else 0
 
 
-def _split_cells(path: Path) -> list[list[str]]:
+def _split_cells(path: Path) -> Iterator[list[str]]:
     text = read_text(path)
     csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))  # the default refuses texts of 128 kB
-    declared = re.match(r"sep=(.)\r?\n", text)  # Excel's own hint
-    separator = (
-        declared[1] if declared else max(_SEPARATORS, key=lambda each: _separator_fit(text[: 2**20], each))
-    )
-    rows = list(_rows(text, separator))
-    if rows and rows[-1] and "\n" in rows[-1][-1].strip() and not text.rstrip().endswith('"'):
-        raise ValueError(
-            f"{path} row {len(rows)} opens a quotation mark that is never closed. Double or remove it."
-        )
-    return [[], *rows[1:]] if declared else rows
+    declared = re.match(r"sep=(.)[\r\n]", text)  # Excel's own hint
+    separator = declared[1] if declared else max(_SEPARATORS, key=lambda each: _separator_fit(text[: 2**20], each))
+    # A last line that must come back as a row of its own, or a quotation mark has swallowed the end of the file.
+    for number, (row, following) in enumerate(pairwise(chain(_rows(text, separator, "\0"), [None])), start=1):
+        if following is None and row != ["\0"]:
+            raise ValueError(f"{path} row {number} opens a quotation mark that is never closed. Double or remove it.")
+        if following is not None:
+            yield [] if declared and number == 1 else row or []
 
 
 # %% ../../nbs/api/data/tables.ipynb #05c73e31
-_NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*")
+_CELLS = 2**20  # in one piece of a table
 
 
 def _is_header(row: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
-    numbers = [cell.strip() for cell in row if _NUMBER.fullmatch(cell)]
-    if len(numbers) > 1 and numbers == [
-        str(place) for place in range(len(numbers))
-    ]:  # as pandas names columns
-        return True
-    return len(numbers) <= len(row) // 2 and not any(
-        _NUMBER.fullmatch(cell)
-        and all(_NUMBER.fullmatch(other[place]) for other in below if place < len(other))
+    numbers = [cell.strip() for cell in row if is_number(cell)]
+    if len(numbers) > 1 and numbers in ([str(place + start) for place in range(len(numbers))] for start in (0, 1)):
+        return True  # as pandas and spreadsheets number columns
+    return not any(
+        is_number(cell) and all(is_number(other[place]) for other in below if place < len(other))
         for place, cell in enumerate(row)
     )
 
 
-def _frame(path: Path, cells: list[list[str]]) -> pd.DataFrame:
-    rows = {number: row for number, row in enumerate(cells, start=1) if _filled_width(row)}
-    if not rows:
-        raise ValueError(f"{path} is empty.")
-    filled = {number: sum(bool(cell.strip()) for cell in row) for number, row in islice(rows.items(), 200)}
-    usual = max(Counter(filled.values()).items(), key=lambda pair: (pair[1], pair[0]))[0]
-    first = next(
-        number
-        for number, count in filled.items()
-        if count > usual / 2 and not rows[number][0].startswith("# ")
-    )
-    body = {number: row for number, row in rows.items() if number >= first}
-    width = len(rows[first])
-    names = [str(place) for place in range(width)]
-    if _is_header(rows[first], list(islice(body.values(), 1, 20))):
-        names = [name.strip() for name in body.pop(first)]
-    for number, row in body.items():
-        if _filled_width(row) > width:
-            raise ValueError(
-                f"{path} row {number} has {_filled_width(row)} cells, but row {first} has {width}. "
-                "Put quotation marks around a cell that holds the separator."
-            )
-    table = pd.DataFrame(
-        [(row + [""] * width)[:width] for row in body.values()], index=list(body), columns=names, dtype=object
-    )
-    return table.loc[
-        :,
-        [
-            bool(name and not name.isdigit()) or any(map(str.strip, table.iloc[:, place]))
-            for place, name in enumerate(names)
-        ],
-    ]
+def _frames(path: Path, cells: Iterable[list[str]]) -> Iterator[pd.DataFrame]:
+    rows = ((number, row) for number, row in enumerate(cells, start=1) if _filled_width(row))
+    if not (start := list(islice(rows, 200))):
+        return
+    filled = [sum(bool(cell.strip()) for cell in row) * (not row[0].startswith("# ")) for _, row in start]
+    usual = max(Counter(filled).items(), key=lambda pair: (pair[1], pair[0]))[0]
+    start = start[next((place for place, count in enumerate(filled) if count > usual / 2), 0) :]
+    (first, top), width = start[0], len(start[0][1])
+    header = _is_header(top, [row for _, row in start[1:20]])
+    names = [name.strip() for name in top] if header else [str(place) for place in range(width)]
+    used = [place for place in range(width) if any(row[place : place + 1] not in ([], [""]) for _, row in start)]
+    body = chain(start[header:], rows)
+    while piece := dict(islice(body, _CELLS // max(width, 64) + 1)):
+        for number, row in piece.items():
+            if len(row) > width and _filled_width(row) > width:
+                raise ValueError(
+                    f"{path} row {number} has {_filled_width(row)} cells, but row {first} has {width}. "
+                    "Put quotation marks around a cell that holds the separator."
+                )
+        values = np.array(
+            [row if len(row) == width else (row + [""] * width)[:width] for row in piece.values()], dtype=object
+        )
+        frame = pd.DataFrame(values[:, used], index=list(piece), columns=[names[place] for place in used], dtype=object)
+        frame.attrs["header"] = header
+        yield frame
 
 
-def _json_lines(path: Path) -> pd.DataFrame:
-    records = {}
-    for number, line in enumerate(io.StringIO(read_text(path), newline=None), start=1):
-        try:
-            if line.strip():
+def _json_frames(path: Path) -> Iterator[pd.DataFrame]:
+    lines = ((number, line) for number, line in enumerate(_lines(read_text(path)), start=1) if line.strip())
+    columns = None
+    while piece := list(islice(lines, 4096)):
+        records = []
+        for number, line in piece:
+            try:
                 record = json.loads(line)
-                records[number] = record if isinstance(record, dict) else {"vector": record}
-        except json.JSONDecodeError as error:
-            raise ValueError(
-                f"{path} line {number} is not JSON ({error.msg}). Write one object a line."
-            ) from error
-    return pd.DataFrame(list(records.values()), index=list(records))
+            except json.JSONDecodeError as error:
+                raise ValueError(f"{path} line {number} is not JSON ({error.msg}). Write one object a line.") from error
+            records.append(record if isinstance(record, dict) else {"vector": record})
+        frame = pd.DataFrame(records, index=[number for number, _ in piece], columns=columns, dtype=object)
+        columns = frame.columns
+        yield frame
 
 
-def read_table(path: Path | str) -> pd.DataFrame:
-    """Read a CSV, TSV, Excel (its first sheet), Parquet or JSON Lines file."""
+def _parquet_frames(path: Path) -> Iterator[pd.DataFrame]:
+    try:
+        table = pd.read_parquet(path)
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged or not a Parquet file ({error}).") from error
+    table = table.reset_index(drop=table.index.name is None and table.index.dtype.kind == "i").rename(columns=str)
+    table.index += 1
+    for first in range(0, len(table), 4096):
+        yield table.iloc[first : first + 4096]
+
+
+def table_chunks(path: Path | str) -> Iterator[pd.DataFrame]:
+    """Read a CSV, TSV, Excel (its first sheet), Parquet or JSON Lines file, some thousands of rows at a time."""
     path = Path(path)
     suffix = check_choice(path.suffix.lower(), f"kind of table ({path})", TABLE_SUFFIXES)
     if suffix in (".jsonl", ".ndjson"):
-        table = _json_lines(path)
+        frames = _json_frames(path)
     elif suffix == ".parquet":
-        table = pd.read_parquet(path)
-        table = table.reset_index(drop=table.index.name is None and table.index.dtype.kind == "i").rename(
-            columns=str
-        )
-        table.index += 1
+        frames = _parquet_frames(path)
     elif suffix == ".xlsx":
         if not zipfile.is_zipfile(path):
             raise ValueError(f"{path} is not an Excel workbook. Save it as one, or as CSV.")
-        table = _frame(path, pd.read_excel(path, header=None, dtype=str, na_filter=False).to_numpy().tolist())
+        frames = _frames(path, pd.read_excel(path, header=None, dtype=str, na_filter=False).to_numpy().tolist())
     else:
-        table = _frame(path, _split_cells(path))
-    if table.empty:
+        frames = _frames(path, _split_cells(path))
+    if (first := next(frames, None)) is None:
         raise ValueError(f"{path} has no rows of data.")
-    if repeated := [name for name, count in Counter(table.columns).items() if count > 1]:
+    if repeated := [name for name, count in Counter(first.columns).items() if count > 1]:
         raise ValueError(f"{path} has several columns called {repeated[0]!r}. Give each its own name.")
-    table.attrs["source"] = str(path)
-    return table
+    for frame in chain([first], frames):
+        frame.attrs = {"header": True, **frame.attrs, "source": str(path)}
+        yield frame
+
+
+def read_table(path: Path | str) -> pd.DataFrame:
+    """The whole of `table_chunks`."""
+    return pd.concat(table_chunks(path))
 
 
 # %% ../../nbs/api/data/tables.ipynb #25e5365a
+USUAL_NAMES = {
+    "vector": ("vector", "vectors", "embedding", "embeddings", "emb", "features", "x"),
+    "id": ("id", "ids", "doc id", "query id", "uuid"),
+    "text": ("text", "texts", "sentence", "content", "document", "body", "query"),
+    "label": ("label", "labels", "class", "main class", "category", "target"),
+    "subclass": ("subclass", "subclasses", "subcategory", "sublabel"),
+    "relevant": ("relevant", "relevant id", "relevant ids"),
+}
+
+
 def _plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def find_column(table: pd.DataFrame, names: Sequence[str]) -> str | None:
     """The column called by the first of `names` that has one, or None."""
+    plain = {column: _plain(column) for column in table}
     for name in names:
-        matches = [name] if name in table else [column for column in table if _plain(column) == _plain(name)]
+        matches = [name] if name in table else [column for column, each in plain.items() if each == _plain(name)]
         if len(matches) > 1:
             raise ValueError(
                 f"{table.attrs['source']} has the columns {matches}, and each could be {name!r}. Rename one."
@@ -197,10 +229,10 @@ def need_column(table: pd.DataFrame, names: Sequence[str]) -> str:
     return column
 
 
-def text_column(table: pd.DataFrame, column: str) -> list[str]:
+def text_column(table: pd.DataFrame, column: str, *, allow_empty: bool = False) -> list[str]:
     """A column's cells as typed. An empty cell is an error that names its row."""
     texts = table[column].astype(object).where(table[column].notna(), "").map(str)
-    if len(empty := table.index[texts.str.strip() == ""]):
+    if len(empty := table.index[texts.str.strip() == ""]) and not allow_empty:
         raise ValueError(
             f"{table.attrs['source']} row {empty[0]} has an empty {column!r} cell ({len(empty)} in all). "
             "Fill it in or delete the row."
@@ -208,11 +240,16 @@ def text_column(table: pd.DataFrame, column: str) -> list[str]:
     return list(texts.str.replace("\r\n", "\n"))
 
 
+def label_key(label: str) -> str:
+    """What two spellings of one label have in common."""
+    return unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
+
+
 def label_column(table: pd.DataFrame, column: str) -> Array:
     """A column of labels, with the spellings of each made one."""
     labels = [" ".join(label.split()) for label in text_column(table, column)]
-    spelling = {label.casefold(): label for label, _ in reversed(Counter(labels).most_common())}
-    return as_labels([spelling[label.casefold()] for label in labels], column)
+    spelling = {label_key(label): label for label, _ in reversed(Counter(labels).most_common())}
+    return as_labels([spelling[label_key(label)] for label in labels], column)
 
 
 # %% ../../nbs/api/data/tables.ipynb #8d56cc4e
@@ -222,6 +259,4 @@ def to_safe_csv(table: pd.DataFrame) -> str:
     def defuse(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
 
-    return str(
-        table.map(defuse).rename(columns=defuse).to_csv(index=False, float_format="%.6g", lineterminator="\n")
-    )
+    return str(table.map(defuse).rename(columns=defuse).to_csv(index=False, float_format="%.6g", lineterminator="\n"))

@@ -74,7 +74,7 @@ class Recipe:
     optimizer: Literal["sgd", "adam"] = "adam"  # SGD runs with momentum 0.9
     learning_rate: float = 1e-3
     batch_size: int = 128
-    head_dropout: float = 0.0  # between the vector and the cross-entropy head
+    head_dropout: float = 0.0  # between the vector and the loss, in training
 
 
 class Encoder(nn.Module):
@@ -115,7 +115,5 @@ class _Wrapped(Encoder):
 def as_encoder(module: object) -> Encoder:
     """`module` itself if it is an `Encoder`, else a wrapper that shares its weights."""
     if not isinstance(module, nn.Module):
-        raise TypeError(
-            f"encoder must be a torch module, such as hubnotes.ResNet18(), but is {module!r:.60}."
-        )
+        raise TypeError(f"encoder must be a torch module, such as hubnotes.ResNet18(), but is {module!r:.60}.")
     return module if isinstance(module, Encoder) else _Wrapped(module)

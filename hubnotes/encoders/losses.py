@@ -19,9 +19,9 @@ __all__ = ["DEFAULT_MARGINS", "CrossEntropyLoss", "TripletLoss"]
 class CrossEntropyLoss(nn.Module):
     """Cross-entropy on a linear head. `chance` is the loss of always guessing by the classes' shares."""
 
-    def __init__(self, dim: int, class_counts: Tensor, *, dropout: float = 0.0) -> None:
+    def __init__(self, dim: int, class_counts: Tensor) -> None:
         super().__init__()
-        self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(dim, len(class_counts)))
+        self.head = nn.Linear(dim, len(class_counts))
         self.chance = float(torch.special.entr(class_counts / class_counts.sum()).sum())
 
     def forward(self, vectors: Tensor, labels: Tensor) -> Tensor:

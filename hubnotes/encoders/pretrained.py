@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from ..runtime.devices import seeded
 from .base import Encoder, Inputs, Recipe, TokenInputs
 
 # %% auto #0
-__all__ = ["PretrainedEncoder"]
+__all__ = ["PretrainedEncoder", "load_model"]
 
 # %% ../../nbs/api/encoders/pretrained.ipynb #6ce817bb
 _POOLINGS = {"mean": "mean_tokens", "cls": "cls_token", "lasttoken": "lasttoken"}
@@ -28,12 +29,34 @@ _POOLINGS = {"mean": "mean_tokens", "cls": "cls_token", "lasttoken": "lasttoken"
 
 def _model_json(name: str, filename: str) -> Any:
     path = cached_file(
-        name,
-        filename,
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
+        name, filename, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
     )
     return json.loads(Path(path).read_text(encoding="utf-8")) if path else {}
+
+
+_FAMILY_PREFIXES = {
+    r"(multilingual-)?e5-(small|base|large)(-v2|-unsupervised)?": {"query": "query: ", "document": "passage: "},
+    r"bge-(small|base|large)-en(-v1\.5)?": {"query": "Represent this sentence for searching relevant passages: "},
+    r"nomic-embed-text-v.*": {"query": "search_query: ", "document": "search_document: "},
+}
+
+
+def _declared_prefix(name: str, role: str) -> str:
+    prompts = _model_json(name, "config_sentence_transformers.json").get("prompts") or {}
+    if not any(prompts.values()):
+        prompts = next((each for family, each in _FAMILY_PREFIXES.items() if re.fullmatch(family, Path(name).name)), {})
+    aliases = (
+        ["query"] if check_choice(role, "role", ("query", "document")) == "query" else ["document", "passage", "corpus"]
+    )
+    return next((str(prompts[alias]) for alias in aliases if prompts.get(alias)), "")
+
+
+def load_model(name: str) -> Any:
+    """A Hugging Face model without its head, in float32."""
+    # A folder's .bin weights would be unpickled, so only safetensors are read from one.
+    safetensors_only = Path(name).is_dir() or None
+    with seeded(0):  # layers that the checkpoint lacks are drawn at random
+        return AutoModel.from_pretrained(name, dtype=torch.float32, use_safetensors=safetensors_only)
 
 
 def _declared_pooling(name: str, steps: dict[str, str]) -> str:
@@ -54,7 +77,7 @@ class PretrainedEncoder(Encoder):
     """Texts to vectors with the Hugging Face model `name`, or a folder that holds one as safetensors.
 
     `pooling` ("mean", "cls" or "lasttoken"), `normalize` and `max_tokens` default to what the model declares.
-    `prefix` is put before every text.
+    `role` ("query" or "document") puts the model's own prefix before every text, and `prefix` one of yours.
     """
 
     recipe = Recipe("adam", learning_rate=5e-5, batch_size=32, head_dropout=0.1)
@@ -66,16 +89,12 @@ class PretrainedEncoder(Encoder):
         pooling: str | None = None,
         normalize: bool | None = None,
         max_tokens: int | None = None,
-        prefix: str = "",
+        role: str | None = None,
+        prefix: str | None = None,
     ) -> None:
         super().__init__()
-        self.name, self.prefix = str(name), prefix
-        # A folder's .bin weights would be unpickled, so only safetensors are read from one.
-        safetensors_only = Path(name).is_dir() or None
-        with seeded(0):  # layers that the checkpoint lacks are drawn at random
-            model = AutoModel.from_pretrained(
-                self.name, dtype=torch.float32, use_safetensors=safetensors_only
-            )
+        self.name, model = str(name), load_model(str(name))
+        self.prefix = _declared_prefix(self.name, role) if prefix is None and role else prefix or ""
         self.model = model.get_encoder() if model.config.is_encoder_decoder else model
         self.tokenizer = AutoTokenizer.from_pretrained(self.name)
         steps = {step["type"].split(".")[-1]: step["path"] for step in _model_json(self.name, "modules.json")}

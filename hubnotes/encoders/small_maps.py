@@ -21,10 +21,7 @@ __all__ = ["SmallMapConv", "SmallMapNorm", "fourier_form", "positions_first"]
 # %% ../../nbs/api/encoders/small_maps.ipynb #e6973db3
 def fourier_form(height: int, width: int) -> tuple[Array, Array, Array]:
     """The matrices B, G and A of a padded 3 x 3 convolution on a map of this size."""
-    if (height, width) == (
-        2,
-        2,
-    ):  # a 2 x 2 Toeplitz product takes 3 multiplications, so 9 here in place of 13
+    if (height, width) == (2, 2):  # a 2 x 2 Toeplitz product takes 3 multiplications, so 9 here in place of 13
         b, g, a = [[1, 1], [0, 1], [1, 0]], [[0, 1, 0], [0, -1, 1], [1, -1, 0]], [[1, 1, 0], [1, 0, 1]]
         return np.kron(b, b), np.kron(g, g), np.kron(a, a)
     period = np.array([height + 1, width + 1])

@@ -5,6 +5,7 @@
 # %% ../../nbs/api/encoders/text_cnn.ipynb #3b95c2b9
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -25,25 +26,30 @@ __all__ = ["TextCNN"]
 
 # %% ../../nbs/api/encoders/text_cnn.ipynb #ccc63d4b
 _WIDTHS = (3, 4, 5)
+_UNLISTED_ROWS = 2**17
 
 
 def _best_responses(table: Tensor, rows: Tensor, filters: nn.ModuleList) -> Tensor:
     """Each filter's best response to each text, given as rows of `table`. Row 0 is padding."""
     rows = F.pad(rows, (0, max(_WIDTHS)))
+    convs: list[Any] = list(filters)
     with torch.no_grad():
         words = F.embedding(rows, table).mT.unsqueeze(2)  # channels last, as the fast convolution wants it
-    responses = []
-    conv: Any
-    for conv in filters:
-        with torch.no_grad():
-            sliding = F.conv2d(words, conv.weight.unsqueeze(2))
-            best, starts = F.max_pool2d(sliding, sliding.shape[2:], return_indices=True)
-        if torch.is_grad_enabled():
-            places = starts.view(len(rows), -1, 1) + torch.arange(conv.kernel_size[0], device=rows.device)
-            winners = rows.gather(1, places.flatten(1)).view(places.shape)
-            best = (F.embedding(winners, table, padding_idx=0) * conv.weight.mT.contiguous()).sum(dim=(2, 3))
-        responses.append(best.flatten(1) + conv.bias)
-    return torch.cat(responses, dim=1).relu()
+        sliding = (F.conv2d(words, conv.weight.unsqueeze(2)) for conv in convs)
+        best, starts = zip(*(F.max_pool2d(each, each.shape[2:], return_indices=True) for each in sliding), strict=True)
+    if torch.is_grad_enabled():
+        places = [
+            start.flatten(2) + torch.arange(width, device=rows.device)
+            for start, width in zip(starts, _WIDTHS, strict=True)
+        ]
+        winners = rows.gather(1, torch.cat([each.flatten(1) for each in places], dim=1))
+        # One lookup for all widths, since each would make a gradient as large as the table.
+        windows = F.embedding(winners, table, padding_idx=0).split([each[0].numel() for each in places], dim=1)
+        best = tuple(
+            (window.unflatten(1, (-1, width)) * conv.weight.mT.contiguous()).sum(dim=(2, 3))
+            for window, width, conv in zip(windows, _WIDTHS, convs, strict=True)
+        )
+    return torch.cat([each.flatten(1) + conv.bias for each, conv in zip(best, convs, strict=True)], dim=1).relu()
 
 
 # %% ../../nbs/api/encoders/text_cnn.ipynb #532fa1fd
@@ -51,42 +57,31 @@ class TextCNN(Encoder):
     """Texts to vectors of 3 x `filters` dimensions.
 
     `word_vectors` is a GloVe dimension (50, 100, 200 or 300; downloaded once), or a DataFrame of your own vectors
-    indexed by lower-case word. A text is cut after `max_words` known words. `seed` draws the filters.
+    indexed by lower-case word. A text is cut after `max_words` words. `seed` draws the new weights.
     """
 
     recipe = Recipe("adam", learning_rate=1e-3, batch_size=50, head_dropout=0.5)
 
     def __init__(
-        self,
-        word_vectors: int | pd.DataFrame = 200,
-        *,
-        filters: int = 100,
-        max_words: int = 400,
-        seed: int = 0,
+        self, word_vectors: int | pd.DataFrame = 200, *, filters: int = 100, max_words: int = 400, seed: int = 0
     ) -> None:
         super().__init__()
         table = word_vectors if isinstance(word_vectors, pd.DataFrame) else load_glove(word_vectors)
-        self.vocabulary = {word: number for number, word in enumerate(table.index.tolist())}
+        self.vocabulary = {word: number for number, word in enumerate(table.index.tolist(), start=_UNLISTED_ROWS)}
         self.max_words = check_count(max_words, "max_words")
         vectors = torch.tensor(as_vectors(table, "word_vectors"), dtype=torch.float32)
-        self.table = nn.Parameter(F.pad(vectors, (0, 0, 1, 0)))
         with seeded(seed):
+            unlisted = 0.1 * vectors.std() * torch.randn(_UNLISTED_ROWS, table.shape[1])
+            self.table = nn.Parameter(F.pad(torch.cat([unlisted, vectors]), (0, 0, 1, 0)))
             self.filters = nn.ModuleList(
                 nn.Conv1d(table.shape[1], check_count(filters, "filters"), width) for width in _WIDTHS
             )
 
     def prepare(self, items: Any) -> Inputs:
-        tokens = []
-        for text in as_texts(items, "texts"):
-            known = [number for number in map(self.vocabulary.get, split_words(text)) if number is not None]
-            tokens.append(known[: self.max_words])
-        # Texts without a known word all get one vector, which would pass for a hub.
-        if unknown := [row for row, known in enumerate(tokens) if not known]:
-            raise ValueError(
-                f"texts row {unknown[0]} ({len(unknown)} in all) has no word that the word vectors list. "
-                "Drop such rows, or use a PretrainedEncoder for their language."
-            )
-        return TokenInputs(tokens)
+        def row(word: str) -> int:
+            return self.vocabulary.get(word) or zlib.crc32(word.encode(errors="replace")) % _UNLISTED_ROWS
+
+        return TokenInputs([list(map(row, split_words(text)[: self.max_words])) for text in as_texts(items, "texts")])
 
     def forward(self, tokens: Tensor) -> Tensor:
         return _best_responses(self.table, tokens + 1, self.filters)

@@ -80,14 +80,10 @@ def plan_training(
         metric=checked_metric if triplet else None,
         margin=margin if triplet else None,
         epochs=check_count(epochs, "epochs"),
-        batch_size=check_count(
-            recipe.batch_size if batch_size is None else batch_size, "batch_size", minimum=4
-        ),
+        batch_size=check_count(recipe.batch_size if batch_size is None else batch_size, "batch_size", minimum=4),
         optimizer=recipe.optimizer,
-        learning_rate=check_positive(
-            recipe.learning_rate if learning_rate is None else learning_rate, "learning_rate"
-        ),
-        head_dropout=0.0 if triplet else recipe.head_dropout,
+        learning_rate=check_positive(recipe.learning_rate if learning_rate is None else learning_rate, "learning_rate"),
+        head_dropout=recipe.head_dropout,
         seed=check_count(seed, "seed", minimum=0),
     )
 
@@ -113,7 +109,7 @@ class CollapseWarning(UserWarning):
 def _make_loss(plan: TrainingPlan, dim: int, classes: torch.Tensor) -> CrossEntropyLoss | TripletLoss:
     if plan.metric is not None and plan.margin is not None:
         return TripletLoss(plan.metric, plan.margin)
-    return CrossEntropyLoss(dim, torch.bincount(classes), dropout=plan.head_dropout)
+    return CrossEntropyLoss(dim, torch.bincount(classes))
 
 
 def _make_optimizer(plan: TrainingPlan, weights: list[nn.Parameter]) -> torch.optim.Optimizer:
@@ -122,9 +118,7 @@ def _make_optimizer(plan: TrainingPlan, weights: list[nn.Parameter]) -> torch.op
     return torch.optim.Adam(weights, plan.learning_rate, fused=True)
 
 
-def _optimise(
-    model: nn.Module, inputs: Inputs, classes: torch.Tensor, plan: TrainingPlan, progress: bool
-) -> float:
+def _optimise(model: nn.Module, inputs: Inputs, classes: torch.Tensor, plan: TrainingPlan, progress: bool) -> float:
     """Run the epochs. Returns the loss over the last tenth of the steps, as a share of chance."""
     device, rng = classes.device, np.random.default_rng(plan.seed)
     with torch.no_grad():
@@ -137,7 +131,8 @@ def _optimise(
     history: list[float] = []
     with progress_bar(batches, label=f"training ({plan.loss})", total=steps, show=progress) as bar:
         for step, rows in enumerate(bar):
-            loss = criterion(model(inputs.batch(rows).to(device)), classes[rows])
+            vectors = model(inputs.batch(rows).to(device))
+            loss = criterion(nn.functional.dropout(vectors, plan.head_dropout), classes[rows])
             if loss is None:
                 continue
             history.append(loss.item())
@@ -150,9 +145,7 @@ def _optimise(
             bar.set_postfix(loss=f"{np.mean(history[-20:]):.3f}", refresh=False)
     if not history:
         raise ValueError("No batch held two items of one class and one of another. Raise batch_size.")
-    if not (
-        np.isfinite(history[-1]) and all(value.isfinite().all() for value in model.state_dict().values())
-    ):
+    if not (np.isfinite(history[-1]) and all(value.isfinite().all() for value in model.state_dict().values())):
         raise DivergenceError(
             f"Training diverged by step {len(history)} of {steps}: the loss or the weights are no longer finite. "
             f"The encoder is unchanged. Try a learning_rate below {plan.learning_rate:g}."
@@ -165,20 +158,12 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 def follow_plan(
-    encoder: nn.Module,
-    items: Any,
-    labels: Any,
-    plan: TrainingPlan,
-    *,
-    device: str | None = None,
-    progress: bool = True,
+    encoder: nn.Module, items: Any, labels: Any, plan: TrainingPlan, *, device: str | None = None, progress: bool = True
 ) -> bool:
     """Train `encoder` in place as `plan` says. Returns False if the run collapsed."""
     target, wrapped = pick_device(device), as_encoder(encoder)
     inputs = wrapped.prepare(items)
-    names, classes = np.unique(
-        as_labels(labels, "labels", length=len(inputs), of="items"), return_inverse=True
-    )
+    names, classes = np.unique(as_labels(labels, "labels", length=len(inputs), of="items"), return_inverse=True)
     if len(names) < 2:
         raise ValueError(f"labels holds one class, {names[0].item()!r}. Training needs at least two.")
     before = copy.deepcopy(wrapped.state_dict())
@@ -243,15 +228,24 @@ def embed(
     encoder: nn.Module | str | Path,
     items: Any,
     *,
+    role: str | None = None,
     batch_size: int | None = None,
     device: str | None = None,
     progress: bool = True,
 ) -> Array:
-    """The float32 vectors of `items`, shape (n, dim). `encoder` is a torch module or a Hugging Face model's name."""
+    """The float32 vectors of `items`, shape (n, dim).
+
+    `encoder` is a torch module or a Hugging Face text model's name. With a name, `role` ("query" or "document") applies
+    the prefix that the model expects.
+    """
     if isinstance(encoder, str | Path):
         from hubnotes.encoders.pretrained import PretrainedEncoder
 
-        encoder = PretrainedEncoder(encoder)
+        encoder = PretrainedEncoder(encoder, role=role)
+    elif role is not None:
+        raise ValueError(
+            "role goes with a model's name. For an encoder object, write PretrainedEncoder(name, role=...)."
+        )
     target, wrapped = pick_device(device), as_encoder(encoder)
     inputs = wrapped.prepare(items)
     size = wrapped.recipe.batch_size if batch_size is None else check_count(batch_size, "batch_size")

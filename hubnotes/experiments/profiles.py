@@ -42,6 +42,7 @@ class Settings:
     merge: bool = True  # False trains on the original classes
     encoder: Any = None  # a function that returns a torch module, or its name as "module:function"
     text_encoder: str = "text_cnn"  # or a Hugging Face model
+    sentence_encoder: str = "sentence-transformers/all-MiniLM-L6-v2"  # used frozen, in remedies
     glove_dim: int = 200
     glove_words: int | None = None  # only the most frequent
     image_size: int = 224  # the longest side at which your own pictures are read
@@ -80,7 +81,7 @@ class Settings:
 
 # %% ../../nbs/api/experiments/profiles.ipynb #7272f79b
 _LISTS = ("datasets", "losses", "metrics", "seeds", "show")
-_VERBATIM = ("encoder", "text_encoder", "device", "store", "out")
+_VERBATIM = ("encoder", "text_encoder", "sentence_encoder", "device", "store", "out")
 
 
 def _number(value: Any) -> Any:
@@ -108,9 +109,7 @@ def _parse(name: str, value: Any) -> Any:
         return {key: _parse(name, seeds) for key, seeds in value.items()}
     entries = value if isinstance(value, list | tuple | range) else [value]
     if any(isinstance(entry, list | dict) for entry in entries):
-        raise ValueError(
-            f"{name} must be a flat list, but is {value!r}. Put quotes around a name that holds : or [."
-        )
+        raise ValueError(f"{name} must be a flat list, but is {value!r}. Put quotes around a name that holds : or [.")
     return tuple(dict.fromkeys(map(_number, entries) if name == "seeds" else entries))
 
 
@@ -118,17 +117,13 @@ def read_settings(experiment: str, profile: str = "quick", **parameters: Any) ->
     """The settings of `experiment` under `profile`. Parameters that are None change nothing."""
     profiles = configparser.ConfigParser(interpolation=None)
     profiles.read(shipped("settings.ini"), encoding="utf-8")
-    values: dict[str, Any] = {
-        "out": f"runs/{experiment}",
-        **profiles[check_choice(profile, "profile", PROFILES)],
-    }
+    values: dict[str, Any] = {"out": f"runs/{experiment}", **profiles[check_choice(profile, "profile", PROFILES)]}
     if profiles.has_section(section := f"{profile}.{experiment}"):
         values |= profiles[section]
     values |= {name: value for name, value in parameters.items() if value is not None}
     known = [field.name for field in dataclasses.fields(Settings)]
     return Settings(
-        profile,
-        **{check_choice(name, "parameter", known): _parse(name, value) for name, value in values.items()},
+        profile, **{check_choice(name, "parameter", known): _parse(name, value) for name, value in values.items()}
     )
 
 

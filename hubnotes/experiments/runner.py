@@ -94,17 +94,10 @@ def run_notebook(name: str, parameters: Mapping[str, Any], *, out: Path | str | 
     folder.mkdir(parents=True, exist_ok=True)
     notebook = _without_progress(_execute(source, values | ({"out": str(folder)} if "out" in known else {})))
     write_text(folder / source.name, nbformat.writes(notebook))
-    exporter = HTMLExporter(
-        exclude_input_prompt=True, exclude_output_prompt=True, mathjax_url="", require_js_url=""
-    )
+    exporter = HTMLExporter(exclude_input_prompt=True, exclude_output_prompt=True, mathjax_url="", require_js_url="")
     write_text(
         page := folder / f"{source.stem}.html",
         exporter.from_notebook_node(notebook, {"metadata": {"name": source.stem}})[0],
     )
-    shown = [
-        output
-        for cell in notebook.cells
-        if "summary" in cell.metadata.get("tags", [])
-        for output in cell.outputs
-    ]
+    shown = [output for cell in notebook.cells if "summary" in cell.metadata.get("tags", []) for output in cell.outputs]
     return Outcome("\n\n".join(output.data["text/plain"] for output in shown if "data" in output), page)

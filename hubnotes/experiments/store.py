@@ -38,9 +38,7 @@ class Entry:
             with FileLock(self.path.with_suffix(".lock")):
                 if not self.path.exists():
                     arrays, facts = compute()
-                    save_arrays(
-                        self.path, arrays, {"recipe": self.recipe, "facts": facts}, kind=_FORMAT, version=1
-                    )
+                    save_arrays(self.path, arrays, {"recipe": self.recipe, "facts": facts}, kind=_FORMAT, version=1)
         with load_arrays(self.path, kind=_FORMAT, version=1) as (_, settings):
             return dict(settings["facts"])
 

@@ -30,17 +30,7 @@ from .store import Entry
 from .trainings import METHOD_VERSION, Training, trainings
 
 # %% auto #0
-__all__ = [
-    "VOTERS",
-    "Cell",
-    "anatomy",
-    "cells",
-    "first_seed",
-    "largest_hubs",
-    "record",
-    "run_grid",
-    "summarise",
-]
+__all__ = ["VOTERS", "Cell", "anatomy", "cells", "first_seed", "largest_hubs", "record", "run_grid", "summarise"]
 
 # %% ../../nbs/api/experiments/study.ipynb #9fdb8d63
 VOTERS = 10
@@ -59,9 +49,7 @@ class Cell:
         """The data set's rows that are searched."""
         whole = self.training.gallery
         return whole[
-            sample_rows(
-                len(whole), max(VOTERS, round(self.gallery_share * len(whole))), self.training.facts["seed"]
-            )
+            sample_rows(len(whole), max(VOTERS, round(self.gallery_share * len(whole))), self.training.facts["seed"])
         ]
 
     @cached_property
@@ -128,12 +116,7 @@ class Cell:
             "gallery_share": self.gallery_share,
             "n_gallery": len(self.gallery),
         }
-        row = {
-            "dataset": facts["dataset"],
-            "loss": facts["loss"],
-            "metric": self.metric,
-            "seed": facts["seed"],
-        }
+        row = {"dataset": facts["dataset"], "loss": facts["loss"], "metric": self.metric, "seed": facts["seed"]}
         row |= dict.fromkeys(["accuracy", "skewness", "ist"], np.nan)
         if self.measurable:
             row |= {"accuracy": self.correct.mean(), "skewness": self.hubness.skewness}
@@ -143,9 +126,7 @@ class Cell:
                     "ist_low": self.matches.interval[0],
                     "ist_high": self.matches.interval[1],
                 }
-            row |= {
-                name: getattr(self.hubness, name) for name in ("chance_skewness", "hub_share", "top_share")
-            }
+            row |= {name: getattr(self.hubness, name) for name in ("chance_skewness", "hub_share", "top_share")}
         return row | facts
 
     def norms(self) -> Array:
@@ -153,7 +134,7 @@ class Cell:
         return np.asarray(np.sqrt(squared_norms(self.training.vectors()[self.gallery])))
 
     def hub_and_queries(self, count: int = 10) -> tuple[Array, Array]:
-        """The items and subclasses of the most retrieved example, and of a seeded sample of the queries that chose it."""
+        """The items and subclasses of the most retrieved example, and of a seeded sample of its queries."""
         top = self.hubness.counts.argmax()
         choosers = self.training.queries[self.neighbors.indices[:, 0] == top]
         rows = [self.gallery[top], *choosers[sample_rows(len(choosers), count)]]
@@ -205,9 +186,7 @@ def summarise(results: pd.DataFrame, *, small_gallery: bool = False) -> pd.DataF
         table["problems"] = groups["status"].agg(lambda each: ", ".join(sorted(set(each) - {"ok"})))
     paper = paper_table(small_gallery=small_gallery).set_index(keys).reindex(table.index).dropna()
     if len(paper) and (results["main_classes"] == "merged").any():
-        table["paper: acc / S / IST"] = paper.apply(
-            lambda cell: "{:.2f} / {:.1f} / {:.2f}".format(*cell), axis=1
-        )
+        table["paper: acc / S / IST"] = paper.apply(lambda cell: "{:.2f} / {:.1f} / {:.2f}".format(*cell), axis=1)
     return table.fillna("").rename(columns={"accuracy": "Acc", "skewness": "S", "ist": "IST"})
 
 
@@ -228,9 +207,7 @@ def largest_hubs(grid: Sequence[Cell], settings: Settings, metric: str | None = 
         dataset = cell.training.dataset
         showable = dataset.kind != "features" and (settings.show is None or dataset.name in settings.show)
         if showable and metric in (None, cell.metric):
-            largest[dataset.name] = max(
-                largest.get(dataset.name, cell), cell, key=lambda each: each.hubness.top_share
-            )
+            largest[dataset.name] = max(largest.get(dataset.name, cell), cell, key=lambda each: each.hubness.top_share)
     return list(largest.values())
 
 

@@ -26,14 +26,15 @@ from ..data.dataset import Dataset
 from ..data.own import load_dataset
 from ..data.public import PUBLIC_DATASETS, load_glove
 from ..encoders.base import as_encoder
-from ..encoders.training import DivergenceError, embed, follow_plan, plan_training
+from ..encoders.text_cnn import TextCNN
+from ..encoders.training import DivergenceError, TrainingPlan, embed, follow_plan, plan_training
 from ..explain.plausibility import merge_classes
 from ..runtime.devices import pick_device, seeded
 from .profiles import Settings
 from .store import Entry
 
 # %% auto #0
-__all__ = ["METHOD_VERSION", "Training", "run_training", "trainings"]
+__all__ = ["FROZEN", "METHOD_VERSION", "Training", "encoder_fingerprint", "run_training", "trainings"]
 
 
 # %% ../../nbs/api/experiments/trainings.ipynb #e8695596
@@ -41,9 +42,7 @@ def _build_encoder(dataset: Dataset, settings: Settings, seed: int) -> nn.Module
     if settings.encoder is not None:
         build = settings.encoder if callable(settings.encoder) else pkgutil.resolve_name(settings.encoder)
         if isinstance(build, nn.Module):
-            raise TypeError(
-                "encoder must be a function that returns a new module, since each run trains its own."
-            )
+            raise TypeError("encoder must be a function that returns a new module, since each run trains its own.")
         with seeded(seed):
             module: nn.Module = build()
         return module
@@ -58,14 +57,10 @@ def _build_encoder(dataset: Dataset, settings: Settings, seed: int) -> nn.Module
                 nn.BatchNorm1d(width), nn.Linear(width, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU()
             )
     if settings.text_encoder == "text_cnn":
-        from hubnotes.encoders.text_cnn import TextCNN
-
         return TextCNN(load_glove(settings.glove_dim, max_words=settings.glove_words), seed=seed)
     from hubnotes.encoders.pretrained import PretrainedEncoder
 
-    return PretrainedEncoder(
-        settings.text_encoder, normalize=False
-    )  # unit vectors would make the metrics one
+    return PretrainedEncoder(settings.text_encoder, normalize=False)  # unit vectors would make the metrics one
 
 
 # %% ../../nbs/api/experiments/trainings.ipynb #877741a9
@@ -77,7 +72,8 @@ def _code_text(code: CodeType) -> str:
     return f"{code.co_code.hex()} {code.co_names} {constants}"
 
 
-def _fingerprint(encoder: nn.Module) -> str:
+def encoder_fingerprint(encoder: nn.Module) -> str:
+    """A hash that changes with anything that the encoder computes by."""
     digest = hashlib.sha256()
     for layer in encoder.modules():
         plain = {
@@ -131,44 +127,51 @@ def _main_classes(dataset: Dataset, settings: Settings, seed: int) -> Array:
     return merge_classes(dataset.subclasses, seed=seed) if dataset.classes is None else dataset.classes
 
 
-def run_training(
-    dataset: Dataset, settings: Settings, loss: str, metrics: tuple[str, ...], seed: int
-) -> Training:
+FROZEN = "frozen"  # in place of a loss: the sentence encoder, untrained
+
+
+def _plan(
+    dataset: Dataset, settings: Settings, loss: str, metric: str, seed: int
+) -> tuple[nn.Module, TrainingPlan | None]:
+    if loss == FROZEN:
+        from hubnotes.encoders.pretrained import PretrainedEncoder
+
+        return PretrainedEncoder(settings.sentence_encoder, role="query"), None
+    encoder = _build_encoder(dataset, settings, seed)
+    chosen = {
+        name: _setting_for(getattr(settings, name), dataset) for name in ("batch_size", "learning_rate", "margin")
+    }
+    epochs = _setting_for(settings.epochs, dataset) or Settings.epochs
+    return encoder, plan_training(
+        as_encoder(encoder).recipe, loss=loss, metric=metric, epochs=epochs, seed=seed, **chosen
+    )
+
+
+def run_training(dataset: Dataset, settings: Settings, loss: str, metrics: tuple[str, ...], seed: int) -> Training:
     """Fetch this training from the store, or run it and store it. The triplet loss takes a single metric."""
     classes = _main_classes(dataset, settings, seed)
     queries, gallery = map(
         np.sort, np.split(np.random.default_rng([seed, 1]).permutation(len(dataset)), [len(dataset) // 10])
     )
-    encoder, device = _build_encoder(dataset, settings, seed), pick_device(settings.device)
-    chosen = {
-        name: _setting_for(getattr(settings, name), dataset)
-        for name in ("batch_size", "learning_rate", "margin")
-    }
-    epochs = _setting_for(settings.epochs, dataset) or Settings.epochs
-    plan = plan_training(
-        as_encoder(encoder).recipe, loss=loss, metric=metrics[0], epochs=epochs, seed=seed, **chosen
-    )
+    (encoder, plan), device = _plan(dataset, settings, loss, metrics[0], seed), pick_device(settings.device).type
     recipe = {
         "method": METHOD_VERSION,
         "data": dataset.fingerprint,
         "merge": settings.merge,
-        "encoder": _fingerprint(encoder),
-        "device": device.type,
-        **dataclasses.asdict(plan),
+        "encoder": encoder_fingerprint(encoder),
+        "device": device,
+        **(dataclasses.asdict(plan) if plan else {"seed": seed}),
     }
 
     def compute() -> tuple[dict[str, Array], dict[str, Any]]:
-        started, arrays = time.perf_counter(), {}
-        print(
-            f"Training {dataset.name}, {loss}{f' ({plan.metric})' if plan.metric else ''}, seed {seed}",
-            file=sys.stderr,
-        )
+        started, status, arrays = time.perf_counter(), "ok", {}
+        print(f"{dataset.name}, {loss}{f' ({metrics[0]})' if loss == 'triplet' else ''}, seed {seed}", file=sys.stderr)
         try:
-            learned = follow_plan(encoder, dataset.items[gallery], classes[gallery], plan, device=str(device))
-            status, arrays = (
-                "ok" if learned else "collapsed",
-                {"vectors": embed(encoder, dataset.items, device=str(device))},
-            )
+            if plan and not follow_plan(
+                encoder, dataset.items[gallery], classes[gallery], plan, device=settings.device
+            ):
+                status = "collapsed"
+            arrays["vectors"] = embed(encoder, dataset.items, device=settings.device)
         except DivergenceError as error:  # one such run must not stop the grid; its row says what happened
             status = "diverged"
             warnings.warn(str(error), stacklevel=1)
@@ -187,14 +190,13 @@ def run_training(
         "seed": seed,
         "n_gallery": len(gallery),
         "n_queries": len(queries),
-        "main_classes": "subclasses"
-        if not settings.merge
-        else "merged"
-        if dataset.classes is None
-        else "given",
+        "main_classes": "subclasses" if not settings.merge else "merged" if dataset.classes is None else "given",
         "encoder": getattr(encoder, "name", type(encoder).__name__),
+        "word_vectors": f"{len(encoder.vocabulary)} x {encoder.table.shape[1]}"
+        if isinstance(encoder, TextCNN)
+        else None,
         **{
-            name: recipe[name]
+            name: recipe.get(name)
             for name in ("epochs", "batch_size", "optimizer", "learning_rate", "margin", "device")
         },
         "profile": settings.profile,
@@ -204,8 +206,11 @@ def run_training(
     return Training(dataset, classes, gallery, queries, metrics, entry, facts)
 
 
-def trainings(settings: Settings) -> Iterator[Training]:
-    """Every training that `settings` asks for. All data sets are read first, so that a bad one fails at once."""
+def trainings(settings: Settings, *, frozen: bool = False) -> Iterator[Training]:
+    """Every training that `settings` asks for and, with `frozen`, the sentence encoder's space of each text data set.
+
+    All data sets are read first, so that a bad one fails at once.
+    """
     datasets = [load_dataset(source, image_size=settings.image_size) for source in settings.datasets]
     if len({dataset.name for dataset in datasets}) < len(datasets):
         raise ValueError(f"Two data sets share a name: {[dataset.name for dataset in datasets]}. Rename one.")
@@ -217,8 +222,6 @@ def trainings(settings: Settings) -> Iterator[Training]:
         _main_classes(dataset, settings, seed=0)
     for dataset in datasets:
         for seed in _setting_for(settings.seeds, dataset) or Settings.seeds:
-            for loss in settings.losses:
-                for metrics in (
-                    [(metric,) for metric in settings.metrics] if loss == "triplet" else [settings.metrics]
-                ):
+            for loss in [*settings.losses, *[FROZEN] * (frozen and dataset.kind == "texts")]:
+                for metrics in [(metric,) for metric in settings.metrics] if loss == "triplet" else [settings.metrics]:
                     yield run_training(dataset, settings, loss, metrics, seed)

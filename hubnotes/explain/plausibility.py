@@ -32,10 +32,7 @@ class Matches:
 
 def _wilson(share: float, count: int, confidence: float) -> tuple[float, float]:
     z = NormalDist().inv_cdf((1 + check_positive(confidence, "confidence", at_most=0.999999)) / 2)
-    middle, reach = (
-        share + z**2 / (2 * count),
-        z * (share * (1 - share) / count + z**2 / (4 * count**2)) ** 0.5,
-    )
+    middle, reach = share + z**2 / (2 * count), z * (share * (1 - share) / count + z**2 / (4 * count**2)) ** 0.5
     return max(0.0, (middle - reach) / (1 + z**2 / count)), min(1.0, (middle + reach) / (1 + z**2 / count))
 
 
@@ -70,12 +67,7 @@ def subclass_matches(
 
 
 def identical_subclass_test(
-    neighbors: Neighbors,
-    gallery_subclasses: Any,
-    query_subclasses: Any = None,
-    correct: Any = None,
-    *,
-    k: int = 1,
+    neighbors: Neighbors, gallery_subclasses: Any, query_subclasses: Any = None, correct: Any = None, *, k: int = 1
 ) -> float:
     """The share of `correct` queries whose `k` nearest examples all have the query's subclass."""
     return subclass_matches(neighbors, gallery_subclasses, query_subclasses, correct, k=k).share
@@ -83,9 +75,7 @@ def identical_subclass_test(
 
 def identical_class_test(neighbors: Neighbors, gallery_classes: Any, predicted: Any, *, k: int = 1) -> float:
     """The share of queries whose `k` nearest examples all have the `predicted` class."""
-    checked = paired_labels(
-        check_neighbors(neighbors), gallery_classes, predicted, "gallery_classes", "predicted"
-    )
+    checked = paired_labels(check_neighbors(neighbors), gallery_classes, predicted, "gallery_classes", "predicted")
     return identical_subclass_test(neighbors, *checked, k=k)
 
 
@@ -99,7 +89,5 @@ def merge_classes(labels: Any, *, n_classes: int = 2, seed: int = 0) -> Array:
             "Give finer labels, or real subclasses."
         )
     return np.asarray(
-        (np.random.default_rng(check_count(seed, "seed", minimum=0)).permutation(len(names)) % n_classes)[
-            subclasses
-        ]
+        (np.random.default_rng(check_count(seed, "seed", minimum=0)).permutation(len(names)) % n_classes)[subclasses]
     )

@@ -19,9 +19,7 @@ def winning_class(neighbor_classes: Array) -> Array:
     rows = np.arange(len(neighbor_classes))
     ballots = neighbor_classes + rows[:, None] * (neighbor_classes.max(initial=0) + 1)
     _, ballot, votes = np.unique(ballots, return_inverse=True, return_counts=True)
-    return np.asarray(
-        neighbor_classes[rows, votes[ballot].argmax(axis=1)]
-    )  # argmax takes the first: the nearest
+    return np.asarray(neighbor_classes[rows, votes[ballot].argmax(axis=1)])  # argmax takes the first: the nearest
 
 
 def vote_shares(neighbor_classes: Array, n_classes: int) -> Array:

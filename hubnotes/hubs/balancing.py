@@ -23,9 +23,7 @@ __all__ = ["InvertedSoftmax", "Sinkhorn"]
 # %% ../../nbs/api/hubs/balancing.ipynb #be9fa68d
 def _default_beta(gallery: Rows, bank: Rows, own: Array, metric: Metric) -> float:
     sample = sample_rows(len(gallery), 256)
-    base = np.concatenate(
-        map_base_rows(lambda _, base: base, gallery.subset(sample), bank, metric, own[sample])
-    )
+    base = np.concatenate(map_base_rows(lambda _, base: base, gallery.subset(sample), bank, metric, own[sample]))
     spread = float(np.nanstd(base))
     return 2 / spread if spread > 1e-12 * np.nanmax(np.abs(base)) else 1.0
 
@@ -34,21 +32,24 @@ def _balance(space: Space, beta: float | None, iterations: int, bank_size: int) 
     """The offset -log(u) / β after `iterations` scalings of the gallery's side."""
     gallery, (bank, own) = space.rows(space.metric), space.bank_sample(space.metric, bank_size)
     sharpness = beta or _default_beta(gallery, bank, own, space.metric)
+    rough = space.is_sampled(bank_size) and space.metric != "dot"  # dot products are not centred
     log_v, log_collected = np.zeros(len(bank)), np.empty(len(gallery))
 
     def scale_items(items: slice, base: Array) -> Array:
         """Set these items' u, and return what each bank row then hands out to them."""
         base *= -sharpness
-        base += log_v
+        base += log_v.astype(base.dtype)
         top = np.fmax.reduce(base, axis=1, keepdims=True)
         base -= top
-        attention = np.exp(np.fmax(base, -700, out=base), out=base)  # fmax also silences an item's own NaN
+        attention = np.exp(np.fmax(base, -60, out=base), out=base)  # fmax also silences an item's own NaN
         collected = attention.sum(axis=1)
-        log_collected[items] = np.log(collected) + top[:, 0]
+        log_collected[items] = np.log(collected, dtype=np.float64) + top[:, 0]
         return np.asarray(1 / collected @ attention)
 
     for _ in range(iterations):
-        handed_out = np.sum(map_base_rows(scale_items, gallery, bank, space.metric, own), axis=0)
+        handed_out = np.sum(
+            map_base_rows(scale_items, gallery, bank, space.metric, own, rough=rough), axis=0, dtype=np.float64
+        )
         log_v -= np.log(handed_out * len(bank) / len(gallery))
     # The 1 in 1 - cos is in both the base score and this offset, and cancels.
     return {"offset": log_collected / sharpness, "beta": np.array(sharpness)}

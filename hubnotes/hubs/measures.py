@@ -28,9 +28,7 @@ def chance_skewness(n_queries: int, n_gallery: int, k: int) -> float:
     return float((1 - 2 * share) / np.sqrt(n_queries * share * (1 - share))) if share < 1 else 0.0
 
 
-def hub_threshold(
-    n_queries: int, n_gallery: int, k: int, *, level: float = 0.05, times_mean: float = 3
-) -> int:
+def hub_threshold(n_queries: int, n_gallery: int, k: int, *, level: float = 0.05, times_mean: float = 3) -> int:
     """The smallest count that makes an item a hub."""
     beyond = bdtrc(np.arange(n_queries + 1), n_queries, k / n_gallery)  # P(N > count)
     unlikely = int(np.argmax(beyond <= level / n_gallery)) + 1
@@ -113,9 +111,7 @@ def hubness(
     n, slots, mean, spread = len(counts), counts.sum(), counts.mean(), counts.std()
     sizes = len(neighbors), n, neighbors.k
     threshold = hub_threshold(
-        *sizes,
-        level=check_positive(level, "level", at_most=1),
-        times_mean=check_positive(times_mean, "times_mean"),
+        *sizes, level=check_positive(level, "level", at_most=1), times_mean=check_positive(times_mean, "times_mean")
     )
     order = np.argsort(-counts, kind="stable")
     hubs = order[counts[order] >= threshold]

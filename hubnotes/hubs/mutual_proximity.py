@@ -23,7 +23,7 @@ __all__ = ["MAX_EMPIRICAL", "MutualProximity"]
 
 
 # %% ../../nbs/api/hubs/mutual_proximity.ipynb #acad996e
-def _normal_fits(points: Rows, others: Rows, own: Array, metric: Metric) -> Array:
+def _normal_fits(points: Rows, others: Rows, own: Array, metric: Metric, *, rough: bool = False) -> Array:
     """The mean and standard deviation of each point's distances to `others`, shape (points, 2)."""
 
     def fit(_: slice, base: Array) -> Array:
@@ -36,7 +36,7 @@ def _normal_fits(points: Rows, others: Rows, own: Array, metric: Metric) -> Arra
         spread = np.sqrt(np.vecdot(distances, distances) / count)
         return np.column_stack([mean, np.maximum(spread, 1e-9 * mean + 1e-150)])
 
-    return np.concatenate([np.empty((0, 2)), *map_base_rows(fit, points, others, metric, own)])
+    return np.concatenate([np.empty((0, 2)), *map_base_rows(fit, points, others, metric, own, rough=rough)])
 
 
 def _surprise(distances: Array, fits: Array) -> Array:
@@ -51,9 +51,7 @@ def _share_not_farther(gallery: Rows, metric: Metric, plain: Best, own: Array) -
     """For each query and each of its `plain` neighbours, the share of items no farther than d from one of the two."""
     shares = np.empty(plain.items.shape)
     items, places = np.unique(plain.items, return_inverse=True)
-    reach = (
-        plain.scores * (1 + 1e-10) + 1e-12 * plain.scores.max()
-    )  # equal distances, up to rounding, are not farther
+    reach = plain.scores * (1 + 1e-10) + 1e-12 * plain.scores.max()  # equal distances, up to rounding, are not farther
 
     def count(part: slice, base: Array) -> None:
         base[np.arange(len(base)), items[part]] = 0
@@ -81,7 +79,11 @@ class MutualProximity(Reduction):
     def fit(self, space: Space) -> State:
         if not self.empirical:
             bank, own = space.bank_sample(space.metric, self.bank_size)
-            return {"fits": _normal_fits(space.rows(space.metric), bank, own, space.metric)}
+            return {
+                "fits": _normal_fits(
+                    space.rows(space.metric), bank, own, space.metric, rough=space.is_sampled(self.bank_size)
+                )
+            }
         if (count := space.vectors.shape[0]) > MAX_EMPIRICAL:
             raise ValueError(
                 f"The empirical mutual proximity takes at most {MAX_EMPIRICAL:,} gallery rows, but there are "
@@ -102,13 +104,9 @@ class MutualProximity(Reduction):
             """The plain neighbours' scores, and a lower bound on the score of any farther item."""
             if self.empirical:
                 # Items tied with the last may continue past it, so their counts are not final.
-                final = (plain.scores * (1 + 1e-9) < plain.scores[:, -1:]) | (
-                    plain.items.shape[1] == available
-                )
+                final = (plain.scores * (1 + 1e-9) < plain.scores[:, -1:]) | (plain.items.shape[1] == available)
                 shares = _share_not_farther(gallery, metric, plain, own[rows])
-                return np.where(final, shares, np.inf), np.full(
-                    len(rows), plain.items.shape[1] / len(gallery)
-                )
+                return np.where(final, shares, np.inf), np.full(len(rows), plain.items.shape[1] / len(gallery))
             distances = base_to_distance(plain.scores, metric)
             of_query = _surprise(distances, fits[rows, None])
             return round_score(of_query + _surprise(distances, state["fits"][plain.items])), round_score(

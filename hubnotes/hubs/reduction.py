@@ -22,9 +22,7 @@ __all__ = ["Reduction", "Space", "State", "base_to_distance", "places_in", "samp
 def sample_rows(count: int, size: int, seed: int = 0) -> Array:
     """At most `size` row numbers out of `count`, in order, the same for the same seed."""
     return (
-        np.arange(count)
-        if count <= size
-        else np.sort(np.random.default_rng(seed).choice(count, size, replace=False))
+        np.arange(count) if count <= size else np.sort(np.random.default_rng(seed).choice(count, size, replace=False))
     )
 
 
@@ -60,13 +58,13 @@ class Space:
             return bank.subset(sample_rows(len(bank), size)), np.full(count, -1)
         allowed = np.arange(count) if self.bank_rows is None else self.bank_rows
         if len(allowed) < 2:
-            raise ValueError(
-                "This reduction cannot be fitted on one sample. Give it a larger gallery, or a bank."
-            )
+            raise ValueError("This reduction cannot be fitted on one sample. Give it a larger gallery, or a bank.")
         sample = allowed[sample_rows(len(allowed), size)]
-        return self.rows(metric).subset(slice(None) if len(sample) == count else sample), places_in(
-            sample, count
-        )
+        return self.rows(metric).subset(slice(None) if len(sample) == count else sample), places_in(sample, count)
+
+    def is_sampled(self, size: int) -> bool:
+        """Whether a bank of `size` rows is only a sample."""
+        return bool((self.vectors if self.bank is None else self.bank).shape[0] > size)
 
     def nearest_in_bank(self, metric: Metric, k: int, size: int) -> Best:
         """Each gallery item's k nearest bank rows (all, if there are fewer), by base score."""
@@ -99,9 +97,7 @@ class Reduction:
     def __post_init__(self) -> None:
         for setting, value in vars(self).items():
             if setting in ("k", "iterations", "bank_size", "sample_size"):
-                vars(self)[setting] = check_count(
-                    value, setting, minimum=2 if setting.endswith("size") else 1
-                )
+                vars(self)[setting] = check_count(value, setting, minimum=2 if setting.endswith("size") else 1)
             elif value is not None and not isinstance(value, bool):
                 vars(self)[setting] = check_positive(value, setting)
 
@@ -124,12 +120,8 @@ class Reduction:
 
     def searcher(self, state: State, gallery: Rows, metric: Metric) -> ExactSearch:
         """The search over the transformed gallery: under the reduced score, and under the plain one."""
-        reduced = Score.of(
-            metric, len(gallery), scale=state.get("scale", 1.0), offset=state.get("offset", 0.0)
-        )
-        return ExactSearch(
-            gallery, reduced, *([Score.of(metric, len(gallery))] if self.uses_query_neighbors else [])
-        )
+        reduced = Score.of(metric, len(gallery), scale=state.get("scale", 1.0), offset=state.get("offset", 0.0))
+        return ExactSearch(gallery, reduced, *([Score.of(metric, len(gallery))] if self.uses_query_neighbors else []))
 
     @property
     def uses_query_neighbors(self) -> bool:

@@ -34,9 +34,7 @@ def _chunks(vectors: Vectors) -> list[slice]:
 
 
 def _mean(vectors: Vectors) -> Array:
-    return np.asarray(
-        sum(dense_rows(vectors, part).sum(axis=0) for part in _chunks(vectors)) / vectors.shape[0]
-    )
+    return np.asarray(sum(dense_rows(vectors, part).sum(axis=0) for part in _chunks(vectors)) / vectors.shape[0])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,13 +78,9 @@ class Whitening(_Transform):
     def fit(self, space: Space) -> State:
         (count, dim), mean = space.vectors.shape, _mean(space.vectors)
         if min(count, dim) > _MAX_AXES:
-            raise ValueError(
-                f"Whitening takes at most {_MAX_AXES:,} dimensions, but the gallery has {dim:,}."
-            )
+            raise ValueError(f"Whitening takes at most {_MAX_AXES:,} dimensions, but the gallery has {dim:,}.")
         if count < dim:  # the covariance would be larger than the data
-            _, singular, axes = np.linalg.svd(
-                dense_rows(space.vectors, slice(None)) - mean, full_matrices=False
-            )
+            _, singular, axes = np.linalg.svd(dense_rows(space.vectors, slice(None)) - mean, full_matrices=False)
             variances, axes = singular**2 / count, axes.T
         else:
             centred = (dense_rows(space.vectors, part) - mean for part in _chunks(space.vectors))
@@ -98,9 +92,7 @@ class Whitening(_Transform):
 
     def move(self, state: State, rows: Array) -> Array:
         rows -= state["mean"]
-        return np.asarray(
-            rows * state["other_gain"] + (rows @ state["axes"] * state["gains"]) @ state["axes"].T
-        )
+        return np.asarray(rows * state["other_gain"] + (rows @ state["axes"] * state["gains"]) @ state["axes"].T)
 
 
 # %% ../../nbs/api/hubs/transforms.ipynb #6679bb85
@@ -114,13 +106,8 @@ class FNorm(_Transform):
     def fit(self, space: Space) -> State:
         _chunks(space.vectors)  # refuses a sparse gallery that is too large
         values = np.sort(dense_rows(space.vectors, sample_rows(space.vectors.shape[0], self.sample_size)).T)
-        ranks = [
-            (np.searchsorted(row, row) + np.searchsorted(row, row, side="right") + 1) / 2 for row in values
-        ]
-        return {
-            "values": np.ascontiguousarray(values),
-            "normal": ndtri(np.array(ranks) / (values.shape[1] + 1)),
-        }
+        ranks = [(np.searchsorted(row, row) + np.searchsorted(row, row, side="right") + 1) / 2 for row in values]
+        return {"values": np.ascontiguousarray(values), "normal": ndtri(np.array(ranks) / (values.shape[1] + 1))}
 
     def move(self, state: State, rows: Array) -> Array:
         columns = zip(rows.T, state["values"], state["normal"], strict=True)

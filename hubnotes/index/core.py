@@ -79,7 +79,7 @@ def knn(
     """The `k` nearest rows of `gallery`, shape (n, dim), for each row of `queries`, shape (m, dim).
 
     Without `queries`, each gallery row is searched among the others. `metric` is "euclidean", "cosine" or "dot".
-    `reduction` is a name such as "csls" or an object such as `NICDM(k=7)`; `bank` is a sample of typical queries for it.
+    `reduction` is a name such as "csls" or an object such as `NICDM(k=7)`; `bank` holds typical queries for it.
     """
     gallery = as_vectors(gallery, "gallery")
     queries = None if queries is None else as_queries(queries, "queries", gallery)
@@ -108,9 +108,7 @@ def _from_arrays(name: str, arrays: Any) -> Vectors | None:
         return arrays.get(name)
     from scipy.sparse import csr_array
 
-    vectors = csr_array(
-        tuple(arrays[f"{name}_{part}"] for part in _SPARSE_PARTS), shape=tuple(arrays[f"{name}_shape"])
-    )
+    vectors = csr_array(tuple(arrays[f"{name}_{part}"] for part in _SPARSE_PARTS), shape=tuple(arrays[f"{name}_shape"]))
     vectors.check_format()
     return vectors
 
@@ -144,9 +142,7 @@ class Index:
 
     def __repr__(self) -> str:
         reduction = None if self.reduction == Reduction() else self.reduction
-        return (
-            f"Index({len(self):,} x {self._vectors.shape[1]}, metric={self.metric!r}, reduction={reduction})"
-        )
+        return f"Index({len(self):,} x {self._vectors.shape[1]}, metric={self.metric!r}, reduction={reduction})"
 
     def search(self, queries: Any = None, *, k: int = 10) -> Neighbors:
         """The `k` nearest items of each query, or of each item among the others. `.ids` gives them by your ids."""
@@ -201,12 +197,7 @@ class Index:
             "next_id": self._next_id,
         }
         state = {f"state_{name}": array for name, array in self._fitted.state.items()}
-        arrays = {
-            "ids": self.ids,
-            **_to_arrays("gallery", self._vectors),
-            **_to_arrays("bank", self._bank),
-            **state,
-        }
+        arrays = {"ids": self.ids, **_to_arrays("gallery", self._vectors), **_to_arrays("bank", self._bank), **state}
         save_arrays(path, arrays, settings, kind=_FORMAT, version=1)
 
     @classmethod
@@ -215,12 +206,9 @@ class Index:
         index = cls.__new__(cls)
         with load_arrays(path, kind=_FORMAT, version=1) as (arrays, settings):
             index.metric, index._next_id = check_metric(settings["metric"]), settings["next_id"]
-            index.reduction = {Reduction.name: Reduction, **REDUCTIONS}[settings["reduction"]](
-                **settings["settings"]
-            )
+            kinds: dict[str, type[Reduction]] = {Reduction.name: Reduction, **REDUCTIONS}
+            index.reduction = kinds[settings["reduction"]](**settings["settings"])
             index._bank = _from_arrays("bank", arrays)
-            state = {
-                name.removeprefix("state_"): arrays[name] for name in arrays if name.startswith("state_")
-            }
+            state = {name.removeprefix("state_"): arrays[name] for name in arrays if name.startswith("state_")}
             index._refit(as_vectors(_from_arrays("gallery", arrays), "gallery"), arrays["ids"], state)
         return index

@@ -55,18 +55,13 @@ class Fitted:
         dim = rows.vectors.shape[1]
         centre = self.gallery.centre() if euclidean else 0.0
         constant = score.offset + score.scale * (self.metric == "cosine")
-        with_constant, with_scale = (
-            bool(euclidean or np.ptp(constant)),
-            bool(euclidean and np.ptp(score.scale)),
-        )
+        with_constant, with_scale = bool(euclidean or np.ptp(constant)), bool(euclidean and np.ptp(score.scale))
         exported = np.ones((len(rows), dim + with_constant + with_scale), dtype=np.float32)
         squares = np.empty(len(rows))
         for part in slices(len(rows), max(1, 2**20 // dim)):
             centred = rows.dense(part) - centre
             squares[part] = squared_norms(centred)
-            exported[part, :dim] = centred * (
-                score.scale[part, None] * (1 + euclidean) if queries is None else 1
-            )
+            exported[part, :dim] = centred * (score.scale[part, None] * (1 + euclidean) if queries is None else 1)
         if with_constant and queries is None:
             constant = constant + euclidean * score.scale * squares
             exported[:, dim] = np.median(constant) - constant

@@ -24,9 +24,7 @@ __all__ = ["NeighborsTransformer", "estimator_vectors"]
 def estimator_vectors(estimator: BaseEstimator, X: Any, *, reset: bool) -> Vectors:
     """Check `X` as scikit-learn expects of an estimator (feature names and count), and then as all vectors are."""
     X = to_numpy(X, "X") if is_tensor(X) else X
-    return as_vectors(
-        validate_data(estimator, X, reset=reset, accept_sparse=True, ensure_all_finite=False), "X"
-    )
+    return as_vectors(validate_data(estimator, X, reset=reset, accept_sparse=True, ensure_all_finite=False), "X")
 
 
 # %% ../../nbs/api/index/graph.ipynb #31edf116
@@ -60,9 +58,7 @@ class NeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         """Index `X` and return its own graph, shape (n, n)."""
         with_distances = check_choice(self.mode, "mode", ("distance", "connectivity")) == "distance"
         self.width_ = check_count(self.n_neighbors, "n_neighbors") + with_distances
-        self.index_ = Index(
-            estimator_vectors(self, X, reset=True), metric=self.metric, reduction=self.reduction
-        )
+        self.index_ = Index(estimator_vectors(self, X, reset=True), metric=self.metric, reduction=self.reduction)
         self._n_features_out = len(self.index_)
         others = self.index_.search(k=max(1, self.width_ - 1))
         lowest = others.distances.min()

@@ -53,17 +53,12 @@ def _styled(ax: Axes | None, size: tuple[float, float] = (5, 3.2)) -> Axes:
     return ax
 
 
-def panels(
-    titles: Sequence[object], *, columns: int = 4, size: tuple[float, float] = (3.4, 3.0)
-) -> list[Axes]:
+def panels(titles: Sequence[object], *, columns: int = 4, size: tuple[float, float] = (3.4, 3.0)) -> list[Axes]:
     """A new figure with one titled axes for each of `titles`; `size` is that of one panel."""
     columns = max(1, min(columns, len(titles)))
     rows = -(-len(titles) // columns)
     figure = plt.figure(figsize=(size[0] * columns, size[1] * max(rows, 0.01)), layout="constrained")
-    return [
-        figure.add_subplot(rows, columns, place + 1, title=literal(title))
-        for place, title in enumerate(titles)
-    ]
+    return [figure.add_subplot(rows, columns, place + 1, title=literal(title)) for place, title in enumerate(titles)]
 
 
 # %% ../../nbs/api/report/plots.ipynb #bed6f2c9
@@ -108,16 +103,14 @@ def plot_counts_against(values: Array, measured: Hubness, *, label: str, ax: Axe
     ]:
         sns.scatterplot(x=values[rows], y=measured.counts[rows], label=name, linewidth=0, ax=ax, **style)
     ax.set_yscale("symlog", linthresh=1, linscale=0.4)
-    ax.set(
-        xlabel=label, ylabel=f"times retrieved, $N_{{{measured.k}}}$", ylim=(-0.3, 3 * measured.counts.max())
-    )
+    ax.set(xlabel=label, ylabel=f"times retrieved, $N_{{{measured.k}}}$", ylim=(-0.3, 3 * measured.counts.max()))
     ax.legend(frameon=False, fontsize="small")
     return ax
 
 
 # %% ../../nbs/api/report/plots.ipynb #9a699f42
 def plot_hub(items: Sequence[Any], labels: Sequence[Any], *, ax: Axes | None = None) -> Axes:
-    """A hub (the first of `items`) and queries that chose it, as pictures or texts. Other labels than the hub's are marked."""
+    """A hub (the first of `items`) and queries that chose it, as pictures or texts. Other labels are marked."""
     texts = isinstance(items[0], str)
     ax = _styled(ax, (10, 0.3 * len(items) + 0.6) if texts else (len(items) + 0.5, 1.7))
     ax.set_axis_off()
@@ -136,44 +129,26 @@ def plot_hub(items: Sequence[Any], labels: Sequence[Any], *, ax: Axes | None = N
                 -place,
                 literal(textwrap.fill(item, 100, max_lines=1, placeholder=" …")),
                 va="center",
-                **style | {"color": "black"},
+                size=9,
+                weight=style["weight"],
             )
         else:
             left = 1.08 * place + 0.4 * (place > 0)
             top = 255 if item.dtype == np.uint8 else 1
-            ax.imshow(
-                item, cmap="gray_r", vmin=0, vmax=top, extent=(left, left + 1, 0, 1), interpolation="nearest"
-            )
+            ax.imshow(item, cmap="gray_r", vmin=0, vmax=top, extent=(left, left + 1, 0, 1), interpolation="nearest")
             ax.text(left + 0.5, -0.08, literal(name), ha="center", va="top", **style)
-    ax.set(
-        xlim=(0, 1 if texts else 1.08 * len(items) + 0.4),
-        ylim=(0.5 - len(items), 0.5) if texts else (-0.3, 1),
-    )
+    ax.set(xlim=(0, 1 if texts else 1.08 * len(items) + 0.4), ylim=(0.5 - len(items), 0.5) if texts else (-0.3, 1))
     return ax
 
 
 # %% ../../nbs/api/report/plots.ipynb #3df721e3
 def plot_points(
-    results: pd.DataFrame,
-    x: str,
-    y: str,
-    *,
-    style: str | None = None,
-    log_x: bool = False,
-    ax: Axes | None = None,
+    results: pd.DataFrame, x: str, y: str, *, style: str | None = None, log_x: bool = False, ax: Axes | None = None
 ) -> Axes:
     """One point for each row of `results`, coloured by its metric."""
     ax = _styled(ax)
     sns.scatterplot(
-        results,
-        x=x,
-        y=y,
-        hue="metric",
-        palette=METRIC_COLORS,
-        style=style or "metric",
-        s=45,
-        alpha=0.8,
-        ax=ax,
+        results, x=x, y=y, hue="metric", palette=METRIC_COLORS, style=style or "metric", s=45, alpha=0.8, ax=ax
     )
     ax.set_xscale("log" if log_x else "linear")
     ax.legend(frameon=False, fontsize="x-small")
@@ -184,13 +159,7 @@ def plot_by_seed(results: pd.DataFrame, value: str, *, by: str, ax: Axes | None 
     """Bars of `value` for each seed, side by side for each level of `by` (at most three)."""
     ax = _styled(ax)
     sns.barplot(
-        results,
-        x="seed",
-        y=value,
-        hue=by,
-        palette=[BLUE, RED, GREEN][: results[by].nunique()],
-        errorbar=None,
-        ax=ax,
+        results, x="seed", y=value, hue=by, palette=[BLUE, RED, GREEN][: results[by].nunique()], errorbar=None, ax=ax
     )
     sns.move_legend(ax, "upper center", bbox_to_anchor=(0.5, -0.2), ncols=3, frameon=False)
     return ax
@@ -201,11 +170,7 @@ def plot_fixes(table: pd.DataFrame, value: str, *, chosen: str | None = None, ax
     ax = _styled(ax, (5, 0.2 * len(table) + 1))
     colors = [RED if fix == chosen else BLUE for fix in table["fix"]]
     ax.scatter(
-        table[value],
-        table["fix"],
-        color=colors,
-        s=[70 if fix == chosen else 25 for fix in table["fix"]],
-        zorder=3,
+        table[value], table["fix"], color=colors, s=[70 if fix == chosen else 25 for fix in table["fix"]], zorder=3
     )
     ax.axvline(table[value].iloc[0], color=GREY, linestyle="--", linewidth=1)
     ax.grid(axis="y", color="#eeeeee")

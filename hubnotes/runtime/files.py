@@ -61,11 +61,7 @@ def load_arrays(path: Path | str, *, kind: str, version: int) -> Iterator[tuple[
             if header["format"] != kind:
                 raise ValueError(f"{path} is a {header['format']}, not a {kind}.")
             if header["version"] > version:
-                raise ValueError(
-                    f"{path} has format version {header['version']}, above {version}. Upgrade hubnotes."
-                )
+                raise ValueError(f"{path} has format version {header['version']}, above {version}. Upgrade hubnotes.")
             yield arrays, header["settings"]
     except (zipfile.BadZipFile, EOFError, KeyError) as error:
-        raise ValueError(
-            f"{path} is damaged or not a {kind} ({error}). Delete it and make it again."
-        ) from error
+        raise ValueError(f"{path} is damaged or not a {kind} ({error}). Delete it and make it again.") from error

@@ -28,9 +28,7 @@ def slices(length: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
-def progress_bar(
-    steps: Iterable[Any] | None = None, *, label: str, total: int | None = None, show: bool = True
-) -> Any:
+def progress_bar(steps: Iterable[Any] | None = None, *, label: str, total: int | None = None, show: bool = True) -> Any:
     """A tqdm bar that appears only once the work has taken two seconds, and clears itself."""
     return tqdm(steps, desc=label, total=total, disable=not show, delay=2, leave=False, mininterval=0.5)
 

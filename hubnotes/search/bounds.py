@@ -64,9 +64,7 @@ def _int8_step(row: Array) -> float:
 
 
 @njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
-def _encode(
-    vectors: Array, weights: Array, centre: Array, whole: bool, codes: Array, measured: Array
-) -> None:
+def _encode(vectors: Array, weights: Array, centre: Array, whole: bool, codes: Array, measured: Array) -> None:
     row = np.zeros(codes.shape[1])
     for number in range(len(vectors)):
         vector, code = vectors[number], codes[number]
@@ -83,10 +81,7 @@ def _encode(
             coded_squares += coded * coded
             error_squares += (row[i] * inverse - coded) ** 2
         measured[0, number], measured[1, number], measured[4, number] = step, np.sqrt(squares), along_centre
-        measured[2, number], measured[3, number] = (
-            step * np.sqrt(coded_squares),
-            step * np.sqrt(error_squares),
-        )
+        measured[2, number], measured[3, number] = step * np.sqrt(coded_squares), step * np.sqrt(error_squares)
 
 
 @njit(cache=True, nogil=True, fastmath=False)  # the subtraction must come before any product
@@ -163,9 +158,7 @@ def item_terms(coding: Coding, score: Score, centre: Array, units: Units) -> Arr
             factor * scale * length,
             factor * scale * (error + units.product_error * coded_length),
         ]
-        terms = np.array(
-            [scale, factor * scale * step, *cauchy, offset, scale * coded_length**2, scale * error**2]
-        )
+        terms = np.array([scale, factor * scale * step, *cauchy, offset, scale * coded_length**2, scale * error**2])
         wild = ~((length < _TRUSTED) & (error < _TRUSTED) & (np.abs(own) < _TRUSTED**2))
         wild |= (scale > _TRUSTED) | (scale < 1 / _TRUSTED)
         terms[:, wild] = np.nan
@@ -176,11 +169,7 @@ def query_terms(coding: Coding, metric: Metric, centre: Array, units: Units) -> 
     """The queries' side of both bounds, shape (queries, 5)."""
     with np.errstate(all="ignore"):
         step, length, coded_length, error = (part / units.length for part in coding[:4])
-        own = (
-            -_along_centre(coding, centre, with_centre=True) / units.length**2
-            if metric == "dot"
-            else length**2
-        )
+        own = -_along_centre(coding, centre, with_centre=True) / units.length**2 if metric == "dot" else length**2
         slack = np.full(len(own), units.product_error)
         terms = np.column_stack([_lowered(own), step, error * (1 + SLACK), coded_length, slack])
         terms[~((length < _TRUSTED) & (error < _TRUSTED) & (np.abs(own) < _TRUSTED**2))] = np.nan

@@ -42,9 +42,7 @@ def _centred(vectors: Vectors, centre: Array | None) -> Vectors:
     return vectors if centre is None else vectors - centre
 
 
-def _estimate_base(
-    block: Vectors, tile: Vectors, block_squares: Array, tile_squares: Array, metric: Metric
-) -> Array:
+def _estimate_base(block: Vectors, tile: Vectors, block_squares: Array, tile_squares: Array, metric: Metric) -> Array:
     product = (block * (-2 if metric == "euclidean" else -1)) @ tile.T
     base: Array = product.toarray() if is_sparse(product) else product
     if metric != "dot":
@@ -67,32 +65,41 @@ def _base_tiles(
         if metric == "dot":
             error = precision * np.sqrt(block_squares)[:, None] * np.sqrt(squares)
         else:
-            error = precision * block_squares[:, None] + (
-                precision * squares + COSINE_NOISE * (metric == "cosine")
-            )
+            error = precision * block_squares[:, None] + (precision * squares + COSINE_NOISE * (metric == "cosine"))
         yield part, _estimate_base(block, tile, block_squares, squares, metric), error
 
 
 # %% ../../nbs/api/search/direct.ipynb #03add9b4
 def map_base_rows(
-    work: Callable[[slice, Array], Result], points: Rows, others: Rows, metric: Metric, own: Array
+    work: Callable[[slice, Array], Result],
+    points: Rows,
+    others: Rows,
+    metric: Metric,
+    own: Array,
+    *,
+    rough: bool = False,
 ) -> list[Result]:
-    """`work(rows, base)` for each block of `points`, with its base scores to all `others`; NaN at `own[i]`."""
+    """`work(rows, base)` for each block of `points`, with its base scores to all `others`; NaN at `own[i]`.
+
+    `rough` allows float32, at twice the speed, for statistics of a sample whose own noise is far larger.
+    """
     centre = _centre_for_products(others, metric)
     columns = _centred(others.weighted(slice(None)), centre)
     squares = squared_norms(columns)
+    dtype = np.float32 if rough and squares.max() < 1e12 and np.median(squares) > 1e-12 else np.float64
+    columns, squares = columns.astype(dtype, copy=False), squares.astype(dtype)
 
     def visit(rows: slice) -> Result:
         block = _centred(points.stored_like(others, rows), centre)
-        base = _estimate_base(block, columns, squared_norms(block), squares, metric)
+        base = _estimate_base(
+            block.astype(dtype, copy=False), columns, squared_norms(block).astype(dtype), squares, metric
+        )
         inside = np.flatnonzero(own[rows] >= 0)
         base[inside, own[rows][inside]] = np.nan
         return work(rows, base)
 
     return map_threads(
-        visit,
-        slices(len(points), min(max(1, _TILE // len(others)), _rows_per_tile(others.vectors))),
-        label="comparing",
+        visit, slices(len(points), min(max(1, _TILE // len(others)), _rows_per_tile(others.vectors))), label="comparing"
     )
 
 
@@ -120,25 +127,17 @@ def direct_search(gallery: Rows, score: Score, queries: Rows, k: int, own: Array
                 estimate = estimate * score.scale[part] + score.offset[part]
                 error = error * score.scale[part] + np.abs(score.offset[part]) * 2.0**-38
             inside = np.flatnonzero((own[rows] >= part.start) & (own[rows] < part.stop))
-            estimate[inside, own[rows][inside] - part.start] = (
-                np.nan
-            )  # sorts last, and fails every comparison
+            estimate[inside, own[rows][inside] - part.start] = np.nan  # sorts last, and fails every comparison
             threshold = best.scores[:, -1]
             if estimate.shape[1] > k and np.isinf(threshold).any():
                 threshold = np.minimum(threshold, np.partition(estimate + error, k - 1, axis=1)[:, k - 1])
-            query, items = np.divmod(
-                np.flatnonzero(estimate - error <= threshold[:, None]), estimate.shape[1]
-            )
+            query, items = np.divmod(np.flatnonzero(estimate - error <= threshold[:, None]), estimate.shape[1])
             items += part.start
             base = np.empty(len(items))
             for pairs in slices(len(items), _rows_per_tile(gallery.vectors) // 8 + 1):
                 base[pairs] = _paired_base(block[query[pairs]], gallery.weighted(items[pairs]), score.metric)
-            best = _keep_best(
-                best, query, round_score(base * score.scale[items] + score.offset[items]), items
-            )
+            best = _keep_best(best, query, round_score(base * score.scale[items] + score.offset[items]), items)
         return best
 
-    found = map_threads(
-        search, slices(len(queries), min(256, _rows_per_tile(gallery.vectors))), label="searching"
-    )
+    found = map_threads(search, slices(len(queries), min(256, _rows_per_tile(gallery.vectors))), label="searching")
     return Best(*map(np.concatenate, zip(*found, strict=True)))

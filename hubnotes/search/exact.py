@@ -24,15 +24,13 @@ __all__ = ["ExactSearch", "SearchPath"]
 # %% ../../nbs/api/search/exact.ipynb #4831848d
 SearchPath: TypeAlias = Literal["direct", "int8", "float32"]
 
-_WORTH_LOADING = (
-    1e10  # multiplications: about half a second of direct search, the time that numba takes to load
-)
+_WORTH_LOADING = 1e10  # multiplications: about half a second of direct search, the time that numba takes to load
 _WORTH_CODING = 1e7  # the same, once it is loaded
 _PROBE = 24  # queries that show whether the int8 bound bites
 
 
 class ExactSearch:
-    """Searches `gallery` under one score, or under two of one metric. `path` forces a path, for tests and benchmarks."""
+    """Searches `gallery` under one score, or under two of one metric. `path` forces a path."""
 
     def __init__(self, gallery: Rows, *scores: Score, path: SearchPath | None = None) -> None:
         self.gallery, self.scores, self.path = gallery, scores, path
@@ -53,8 +51,7 @@ class ExactSearch:
             return [Best(np.empty((0, k)), np.empty((0, k), dtype=np.int64)) for k in ks]
         if self._stays_direct(len(queries)):
             return [
-                direct_search(self.gallery, score, queries, k, own)
-                for score, k in zip(self.scores, ks, strict=False)
+                direct_search(self.gallery, score, queries, k, own) for score, k in zip(self.scores, ks, strict=False)
             ]
         return self._tiles_for(queries, ks[0], own).search(queries, ks, own)
 
@@ -63,7 +60,7 @@ class ExactSearch:
             return self.path in (None, "direct")
         count, dim = self.gallery.vectors.shape
         # Summed over calls, so that many small searches of one gallery move to the tuned path too.
-        self._work += count * (dim + 200) * (n_queries + 50)
+        self._work += int(count * (dim + 200) * (n_queries + 50))
         return self._work < (_WORTH_CODING if "hubnotes.search.tiled" in sys.modules else _WORTH_LOADING)
 
     def _tiles_for(self, queries: Rows, k: int, own: Array) -> TiledSearch:

@@ -81,9 +81,7 @@ def pack_queries(codes: Array) -> tuple[Array, Array]:
     starts = sums.sum(axis=1, dtype=np.int32) if wide else (sums[:, 0] & 0xFFFF) | (sums[:, 1] << 16)
     words = _words(codes, GROUP)
     starts = np.concatenate([starts, np.zeros((len(words) - len(starts), starts.shape[1]), dtype=np.int32)])
-    words, starts = (
-        part.reshape(-1, GROUP, part.shape[1]).transpose(0, 2, 1).copy() for part in (words, starts)
-    )
+    words, starts = (part.reshape(-1, GROUP, part.shape[1]).transpose(0, 2, 1).copy() for part in (words, starts))
     return words, starts
 
 
@@ -112,9 +110,7 @@ def _operations(builder: Any, use: Instructions) -> tuple[Callable[..., Any], Ca
     return add_products, widen
 
 
-def _emit_product(
-    builder: Any, use: Instructions, query: Any, starts: Any, panel: Any, out: Any, column: Any
-) -> None:
+def _emit_product(builder: Any, use: Instructions, query: Any, starts: Any, panel: Any, out: Any, column: Any) -> None:
     add_products, widen = _operations(builder, use)
     size, register = column.type, ir.VectorType(ir.IntType(32), use.lanes)
     floats = ir.VectorType(ir.FloatType(), use.lanes)
@@ -124,9 +120,7 @@ def _emit_product(
         return builder.gep(array.data, [builder.add(builder.mul(row, width), place)])
 
     def broadcast(array: Any, row: Any, member: int) -> Any:
-        word = builder.load(
-            builder.gep(array.data, [builder.add(builder.mul(row, size(GROUP)), size(member))])
-        )
+        word = builder.load(builder.gep(array.data, [builder.add(builder.mul(row, size(GROUP)), size(member))]))
         first = builder.insert_element(register(None), word, size(0))
         return builder.shuffle_vector(first, first, register(None))
 
@@ -135,9 +129,7 @@ def _emit_product(
         return builder.load(builder.bitcast(builder.gep(panel.data, [place]), register.as_pointer()), align=4)
 
     cells = [(member, half) for member in range(GROUP) for half in range(2)]
-    sums, totals = (
-        {cell: cgutils.alloca_once_value(builder, register(None)) for cell in cells} for _ in range(2)
-    )
+    sums, totals = ({cell: cgutils.alloca_once_value(builder, register(None)) for cell in cells} for _ in range(2))
     steps = builder.extract_value(query.shape, 0)
     with cgutils.for_range(builder, builder.extract_value(starts.shape, 0)) as run:
         for member, half in cells:
@@ -154,9 +146,7 @@ def _emit_product(
                 )
                 builder.store(added, sums[member, half])
         for cell in cells:
-            builder.store(
-                builder.add(builder.load(totals[cell]), widen(builder.load(sums[cell]))), totals[cell]
-            )
+            builder.store(builder.add(builder.load(totals[cell]), widen(builder.load(sums[cell]))), totals[cell])
     for member, half in cells:
         target = address(out, size(member), builder.add(column, size(half * use.lanes)))
         total = builder.sitofp(builder.load(totals[member, half]), floats)

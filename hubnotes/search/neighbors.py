@@ -24,16 +24,10 @@ def _as_indices(value: Any, n_gallery: int) -> Array:
     if indices.ndim != 2 or indices.shape[1] == 0:
         raise ValueError(f"indices must have shape (queries, k), but has shape {indices.shape}.")
     if indices.dtype.kind not in "iu":
-        raise TypeError(
-            f"indices must be row numbers, but its type is {indices.dtype}. Are these the distances?"
-        )
+        raise TypeError(f"indices must be row numbers, but its type is {indices.dtype}. Are these the distances?")
     if len(outside := np.argwhere((indices < 0) | (indices >= n_gallery))):
         row, found = outside[0, 0], indices[tuple(outside[0])]
-        remedy = (
-            "The index found too few neighbours: lower k or drop the row."
-            if found < 0
-            else "Check n_gallery."
-        )
+        remedy = "The index found too few neighbours: lower k or drop the row." if found < 0 else "Check n_gallery."
         raise ValueError(f"indices row {row} holds {found}, outside 0 to {n_gallery - 1}. {remedy}")
     ordered = np.sort(indices, axis=1)
     if len(repeats := np.flatnonzero((ordered[:, 1:] == ordered[:, :-1]).any(axis=1))):
@@ -61,10 +55,8 @@ class Neighbors:
         self.indices = _as_indices(indices, self.n_gallery)
         self.distances: Any = None if distances is None else to_numpy(distances, "distances")
         self.gallery_ids, self.leave_one_out = gallery_ids, leave_one_out
-        if distances is not None and self.distances.shape != self.indices.shape:
-            raise ValueError(
-                f"distances has shape {self.distances.shape}, but indices has {self.indices.shape}."
-            )
+        if self.distances is not None and self.distances.shape != self.indices.shape:
+            raise ValueError(f"distances has shape {self.distances.shape}, but indices has {self.indices.shape}.")
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -82,9 +74,7 @@ class Neighbors:
     def nearest(self, k: int) -> Neighbors:
         """Only the first `k` neighbours of each query."""
         if check_count(k, "k") > self.k:
-            raise ValueError(
-                f"k is {k}, but only {self.k} neighbours were searched for. Search with a larger k."
-            )
+            raise ValueError(f"k is {k}, but only {self.k} neighbours were searched for. Search with a larger k.")
         distances = None if self.distances is None else self.distances[:, :k]
         return Neighbors(
             self.indices[:, :k],

@@ -46,9 +46,7 @@ TILE = 256  # items; their codes stay in the second-level cache, and their terms
 EUCLIDEAN, COSINE, DOT = range(3)
 
 # numba's reference counting would cost more than these functions' own work, and they allocate nothing.
-_compiled = njit(
-    cache=True, nogil=True, fastmath={"contract"}, error_model="numpy", _nrt=False, forceinline=True
-)
+_compiled = njit(cache=True, nogil=True, fastmath={"contract"}, error_model="numpy", _nrt=False, forceinline=True)
 
 
 class Gallery(NamedTuple):
@@ -166,11 +164,7 @@ def _update_test(gallery: Gallery, block: Block, query: int) -> None:
     else:
         trade = min(max(2 * error / (distance + 1e-30), 1e-6), 1.0)  # λ
         keep, penalty = (1 - SLACK - terms[Q_PRODUCT_SLACK]) / (1 + trade), -2 * (1 + SLACK) / trade
-        test[1], test[2], test[3] = (
-            TRIANGLE,
-            keep * length**2 + penalty * error**2,
-            -terms[Q_STEP] / (1 + trade),
-        )
+        test[1], test[2], test[3] = TRIANGLE, keep * length**2 + penalty * error**2, -terms[Q_STEP] / (1 + trade)
         test[4], test[5] = keep, penalty
 
 
@@ -226,9 +220,7 @@ def _take_candidates(gallery: Gallery, block: Block, query: int, tile: int, prod
             item = tile * TILE + i
             if not block.flags[i] or item == block.own[query]:
                 continue
-            lower = _lower_bound(
-                terms, i, products[i], np.uint8(test[1]), (test[2], test[3], test[4], test[5])
-            )
+            lower = _lower_bound(terms, i, products[i], np.uint8(test[1]), (test[2], test[3], test[4], test[5]))
             if lower > test[0]:  # the threshold has fallen since the flags were set
                 continue
             estimate = (
@@ -248,7 +240,7 @@ def _take_candidates(gallery: Gallery, block: Block, query: int, tile: int, prod
 
 @_compiled
 def scan_products(gallery: Gallery, block: Block, products: Array, first_query: int, first_tile: int) -> None:
-    """Scan `products`, whose rows are queries from `first_query` on, and whose columns are items from `first_tile` on."""
+    """Scan `products`: its rows are queries from `first_query` on, its columns items from `first_tile` on."""
     width = min(products.shape[1], len(gallery.weights) - first_tile * TILE)
     for start in range(0, width, TILE):
         tile = first_tile + start // TILE

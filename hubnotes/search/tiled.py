@@ -37,9 +37,7 @@ def _scan_gallery(rows: Rows, score: Score, coding: Coding, centre: Array, units
     terms = _aligned_zeros((tiles, len(flat), scan.TILE), np.float32)
     terms[:] = flat.reshape(len(flat), tiles, scan.TILE).transpose(1, 0, 2)
     vectors, weights, scale, offset = map(read_only, (rows.vectors, rows.weights, score.scale, score.offset))
-    return scan.Gallery(
-        vectors, weights, scale, offset, terms, METRICS.index(score.metric), units.length, units.score
-    )
+    return scan.Gallery(vectors, weights, scale, offset, terms, METRICS.index(score.metric), units.length, units.score)
 
 
 class TiledSearch:
@@ -69,9 +67,7 @@ class TiledSearch:
         length = max(float(np.median(coding.length) or coding.length.max() or 1), 1e-100)
         self.units = Units(length, scale=1.0, product_error=SLACK + (0 if int8 else (dim + 2) * 2.0**-23))
         self.galleries = tuple(
-            _scan_gallery(
-                rows, score, coding, self.centre, self.units._replace(scale=float(np.median(score.scale)))
-            )
+            _scan_gallery(rows, score, coding, self.centre, self.units._replace(scale=float(np.median(score.scale))))
             for score in scores
         )
 
@@ -95,10 +91,7 @@ class TiledSearch:
     def _scan(self, vectors: Array, own: Array, ks: Sequence[int]) -> tuple[scan.Block, ...]:
         codes, coding = encode(vectors, np.ones(len(vectors)), self.centre, int8=self.int8)
         terms = query_terms(coding, self.metric, self.centre, self.units)
-        galleries, blocks = (
-            self.galleries[: len(ks)],
-            tuple(scan.new_block(vectors, own, terms, k) for k in ks),
-        )
+        galleries, blocks = self.galleries[: len(ks)], tuple(scan.new_block(vectors, own, terms, k) for k in ks)
         if self.int8:
             products = _aligned_zeros((GROUP, scan.TILE), np.float32)
             scan.scan_int8(galleries, blocks, self.codes, *pack_queries(codes), products)

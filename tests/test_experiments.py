@@ -1,0 +1,198 @@
+"""The grid, its store, and the notebooks through the command and through papermill."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import nbformat
+import numpy as np
+import pandas as pd
+import papermill
+import pytest
+from sklearn.datasets import load_digits
+from torch import nn
+
+import hubnotes as hn
+from hubnotes.cli.main import main
+from hubnotes.experiments import trainings
+from hubnotes.experiments.profiles import PROFILES, Settings, read_settings
+from hubnotes.experiments.runner import experiments
+from hubnotes.experiments.study import run_grid, summarise
+
+PIXELS, DIGIT = load_digits(return_X_y=True)
+
+
+@pytest.fixture
+def settings(tmp_path):
+    dataset = hn.make_dataset(PIXELS[:400], DIGIT[:400], name="pixels")
+    return Settings(datasets=(dataset,), losses=("cross_entropy",), metrics=("dot",), epochs=8, out=str(tmp_path))
+
+
+def key(settings):
+    return next(trainings.trainings(settings)).entry.key
+
+
+def test_a_row_equals_the_measures_of_the_stored_vectors(settings):
+    results, (cell,) = run_grid(settings)
+    training, row = cell.training, results.iloc[0]
+    assert sorted([*training.gallery, *training.queries]) == list(range(400)) and len(training.queries) == 40
+    gallery, queries = training.vectors()[training.gallery], training.vectors()[training.queries]
+    predicted = hn.ExampleClassifier(metric="dot").fit(gallery, training.classes[training.gallery]).predict(queries)
+    correct, nearest = predicted == training.classes[training.queries], (queries @ gallery.T).argmax(axis=1)
+    assert row["accuracy"] == correct.mean()
+    assert row["ist"] == (DIGIT[training.gallery][nearest] == DIGIT[training.queries])[correct].mean()
+    assert (row["epochs"], row["n_gallery"], row["version"]) == (8, 360, hn.__version__)
+
+
+def test_nothing_is_trained_twice_and_a_fresh_run_gives_the_same(settings, tmp_path, monkeypatch):
+    first = run_grid(settings)[0]
+    fresh = run_grid(replace(settings, store=str(tmp_path / "other")))[0]
+    pd.testing.assert_frame_equal(first.drop(columns="seconds"), fresh.drop(columns="seconds"))
+    monkeypatch.setattr(trainings, "follow_plan", None)
+    renamed = hn.make_dataset(PIXELS[:400], DIGIT[:400], name="renamed")
+    shared = run_grid(replace(settings, datasets=(renamed,), metrics=("cosine",), margin=3), gallery_shares=[0.5])[0]
+    assert shared["training"][0] == first["training"][0] and shared["n_gallery"][0] == 180
+
+
+@pytest.mark.filterwarnings("ignore::hubnotes.CollapseWarning")
+def test_every_change_gives_another_key(settings):
+    class Scaled(nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch) / 2
+
+    original = Scaled
+
+    class Scaled(nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch) / 3
+
+    touched = PIXELS[:400].copy()
+    touched[7, 7] += 1
+    changes = [
+        {},
+        {"seeds": (1,)},
+        {"epochs": {"pixels": 2}},
+        {"batch_size": 16},
+        {"learning_rate": 0.01},
+        {"merge": False},
+        {"losses": ("triplet",)},
+        {"losses": ("triplet",), "margin": 2},
+        {"losses": ("triplet",), "metrics": ("euclidean",)},
+        {"datasets": (hn.make_dataset(touched, DIGIT[:400]),)},
+        {"datasets": (hn.make_dataset(PIXELS[:400], DIGIT[:400] // 5, subclasses=DIGIT[:400]),)},
+        {"encoder": lambda: original(64, 8)},
+        {"encoder": lambda: Scaled(64, 8)},
+        {"encoder": lambda: nn.Sequential(nn.Dropout(0.1), nn.Linear(64, 8))},
+        {"encoder": lambda: nn.Sequential(nn.Dropout(0.2), nn.Linear(64, 8))},
+    ]
+    assert len({key(replace(settings, **change)) for change in changes}) == len(changes)
+
+
+def test_real_main_classes_replace_the_merge(settings):
+    dataset = hn.make_dataset(PIXELS[:400], DIGIT[:400] % 3, subclasses=DIGIT[:400])
+    training = next(trainings.trainings(replace(settings, datasets=(dataset,))))
+    assert (training.classes == DIGIT[:400] % 3).all() and training.facts["main_classes"] == "given"
+
+
+def test_a_diverged_run_says_so_and_the_grid_goes_on(settings):
+    with pytest.warns(UserWarning, match="diverged"):
+        results, grid = run_grid(replace(settings, learning_rate=1e30, seeds=(0, 1)))
+    assert not grid and results["status"].tolist() == ["diverged"] * 2
+    assert summarise(results)["problems"].tolist() == ["diverged"]
+
+
+def test_a_killed_grid_resumes_and_two_at_once_share_the_work(tmp_path):
+    np.savez(tmp_path / "pixels.npz", x=PIXELS, labels=DIGIT)
+    script = (
+        "import sys; from hubnotes.experiments.study import *;"
+        "run_grid(Settings(datasets=('pixels.npz',), seeds=(0, 1), epochs=12, store='store', out=sys.argv[1]))"
+    )
+
+    def start(out):
+        environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+        return subprocess.Popen(
+            [sys.executable, "-c", script, out], cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True
+        )
+
+    killed = start("killed")
+    while not (tmp_path / "killed/results.csv").exists() and killed.poll() is None:
+        time.sleep(0.01)
+    killed.kill()
+    assert killed.wait() == -signal.SIGKILL
+    started_before = killed.communicate()[1].count("pixels, ")
+    started_after = sum(each.communicate()[1].count("pixels, ") for each in [start("a"), start("b")])
+    assert 8 <= started_before + started_after <= 9  # only the one under way can be repeated
+    assert (tmp_path / "a/results.csv").read_text() == (tmp_path / "b/results.csv").read_text()
+    assert len(pd.read_csv(tmp_path / "a/results.csv")) == 12
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+def test_every_profile_reads(profile):
+    for experiment in experiments():
+        assert read_settings(experiment, profile).profile == profile
+
+
+def test_values_are_read_as_people_type_them():
+    settings = read_settings(
+        "hubs", datasets="a=b, c.csv", seeds=3, losses="[triplet]", merge="false", epochs="{texts: 2}"
+    )
+    assert (settings.datasets, settings.seeds, settings.losses) == (("a=b, c.csv",), (3,), ("triplet",))
+    assert (settings.merge, settings.epochs) == (False, {"texts": 2})
+
+
+def figures(path):
+    outputs = [output for cell in nbformat.read(path, 4).cells for output in cell.get("outputs", [])]
+    return sum("image/png" in output.get("data", {}) for output in outputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "pictures"), [("hubs", 3, 3), ("hub_anatomy", 3, 3), ("small_gallery", 6, 1), ("remedies", 21, 1)]
+)
+def test_each_experiment_runs_on_the_users_own_data(name, rows, pictures, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    np.savez(
+        "=$a^$.npz", images=PIXELS[:200].reshape(-1, 8, 8) / 16, labels=[f"<b>$\\{digit}$" for digit in DIGIT[:200]]
+    )
+    parameters = {"datasets": "=$a^$.npz", "losses": "[cross_entropy]", "seeds": "[0]", "epochs": "3"}
+    assert main(["run", name, *(part for pair in parameters.items() for part in ("-p", *pair))]) == 0
+    printed, folder = capsys.readouterr().out, tmp_path / "runs" / name
+    assert "cross_entropy" in printed and printed.strip().endswith(str(folder / f"{name}.html"))
+    results = pd.read_csv(folder / "results.csv")
+    assert len(results) == rows and set(results["dataset"]) == {"'=$a^$"} and results["accuracy"].min() > 0.5
+    assert figures(folder / f"{name}.ipynb") == pictures
+
+
+def test_plain_papermill_runs_the_audit_and_refuses_a_misspelt_parameter(tmp_path):
+    np.save(tmp_path / "pixels.npy", PIXELS[:300])
+    papermill.execute_notebook(
+        experiments()["audit"], None, {"file": "pixels.npy", "metric": "dot", "k": 5}, cwd=tmp_path
+    )
+    assert pd.read_csv(tmp_path / "runs/audit/results.csv")["fix"][0] == "dot"
+    with pytest.raises(papermill.PapermillExecutionError, match="Did you mean 'metric'"):
+        papermill.execute_notebook(experiments()["audit"], None, {"metrik": "dot"}, cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["hub"], "Did you mean 'hubs'?"),
+        (["hubs", "-p", "dataset", "mnist"], "Did you mean 'datasets'?"),
+        (["hubs", "-p", "datasets", "[mnst]"], "Did you mean 'mnist'?"),
+    ],
+)
+def test_the_command_answers_bad_input_with_one_message(arguments, message, tmp_path):
+    done = subprocess.run(
+        [Path(sys.executable).with_name("hubnotes"), "run", *arguments], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 2 and message in done.stderr and len(done.stderr.splitlines()) == 1
+
+
+def test_an_experiment_can_be_listed_and_copied_but_not_over_an_edit(tmp_path, capsys):
+    assert main(["list"]) == 0 and "gallery_share" in capsys.readouterr().out
+    assert [main(["copy", "hubs", str(tmp_path)]) for _ in range(2)] == [0, 2]
+    assert main(["run", str(tmp_path / "hubs.ipynb"), "--out", str(tmp_path)]) == 2
