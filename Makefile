@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lab sync lint notebooks
+.PHONY: demo test lab sync lint notebooks record benchmarks
 
 demo: .venv/installed  ## Train on digits, measure hubs and explanations, write an HTML page
 	$(BIN)/hubnotes run hubs
@@ -29,6 +29,23 @@ lint: .venv/installed  ## ruff on everything, mypy on the package
 
 notebooks: .venv/installed  ## Run the API notebooks and guides; SAVE=--save refreshes their outputs
 	$(BIN)/nbdev-test --skip_folder_re '^([_.]|experiments)' --n_workers 2 $(SAVE)
+
+# The saved galleries show only data that may be passed on.
+SHOW := -p show "[fashion_mnist, news_sample]"
+RECORD_hubs := $(SHOW)
+RECORD_hub_anatomy := $(SHOW) -p datasets "[cifar10, mnist, fashion_mnist, 20newsgroups, news_sample]"
+
+record: record-hubs record-hub_anatomy record-small_gallery record-remedies  ## Refresh the recorded results (hours)
+
+record-%: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/hubnotes run $* --profile cpu $(RECORD_$*) --out runs/recorded/$*
+	cp runs/recorded/$*/results.csv data/$*.csv
+	$(BIN)/jupyter nbconvert runs/recorded/$*/$*.ipynb --to notebook --output-dir nbs/experiments \
+		--TagRemovePreprocessor.enabled=True --TagRemovePreprocessor.remove_cell_tags injected-parameters
+	$(BIN)/nbdev-clean
+
+benchmarks: .venv/installed  ## Time the package beside its peers, on an otherwise idle machine
+	for name in search training audit; do $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "hubnotes needs Python 3.11 or later: make PYTHON=python3.11")'

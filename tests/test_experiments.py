@@ -108,7 +108,7 @@ def test_a_diverged_run_says_so_and_the_grid_goes_on(settings):
 def test_a_killed_grid_resumes_and_two_at_once_share_the_work(tmp_path):
     np.savez(tmp_path / "pixels.npz", x=PIXELS, labels=DIGIT)
     script = (
-        "import sys; from hubnotes.experiments.study import *;"
+        "import sys; from hubnotes.experiments.study import Settings, run_grid;"
         "run_grid(Settings(datasets=('pixels.npz',), seeds=(0, 1), epochs=12, store='store', out=sys.argv[1]))"
     )
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -59,7 +60,7 @@ def _without_progress(notebook: Any) -> Any:
         for output in cell.get("outputs", []):
             if output.get("name") == "stderr":
                 lines = (line.rpartition("\r")[2] for line in output.text.split("\n"))
-                output.text = "".join(f"{line}\n" for line in lines if line.strip() and "%|" not in line)
+                output.text = "".join(f"{line}\n" for line in lines if not re.match(r"\s*$|Working on |.*%\|", line))
         if "outputs" in cell:
             cell.outputs = [output for output in cell.outputs if output.get("text") != ""]
     return notebook
@@ -94,7 +95,7 @@ def run_notebook(name: str, parameters: Mapping[str, Any], *, out: Path | str | 
     folder.mkdir(parents=True, exist_ok=True)
     notebook = _without_progress(_execute(source, values | ({"out": str(folder)} if "out" in known else {})))
     write_text(folder / source.name, nbformat.writes(notebook))
-    exporter = HTMLExporter(exclude_input_prompt=True, exclude_output_prompt=True, mathjax_url="", require_js_url="")
+    exporter = HTMLExporter(exclude_input=True, exclude_output_prompt=True, mathjax_url="", require_js_url="")
     write_text(
         page := folder / f"{source.stem}.html",
         exporter.from_notebook_node(notebook, {"metadata": {"name": source.stem}})[0],

@@ -127,7 +127,7 @@ def _main_classes(dataset: Dataset, settings: Settings, seed: int) -> Array:
     return merge_classes(dataset.subclasses, seed=seed) if dataset.classes is None else dataset.classes
 
 
-FROZEN = "frozen"  # in place of a loss: the sentence encoder, untrained
+FROZEN = "frozen"  # in place of a loss: the sentence encoder as it is, on the first 128 tokens
 
 
 def _plan(
@@ -136,7 +136,7 @@ def _plan(
     if loss == FROZEN:
         from hubnotes.encoders.pretrained import PretrainedEncoder
 
-        return PretrainedEncoder(settings.sentence_encoder, role="query"), None
+        return PretrainedEncoder(settings.sentence_encoder, role="query", max_tokens=128), None
     encoder = _build_encoder(dataset, settings, seed)
     chosen = {
         name: _setting_for(getattr(settings, name), dataset) for name in ("batch_size", "learning_rate", "margin")
@@ -165,7 +165,10 @@ def run_training(dataset: Dataset, settings: Settings, loss: str, metrics: tuple
 
     def compute() -> tuple[dict[str, Array], dict[str, Any]]:
         started, status, arrays = time.perf_counter(), "ok", {}
-        print(f"{dataset.name}, {loss}{f' ({metrics[0]})' if loss == 'triplet' else ''}, seed {seed}", file=sys.stderr)
+        print(
+            f"Working on {dataset.name}, {loss}{f' ({metrics[0]})' if loss == 'triplet' else ''}, seed {seed}",
+            file=sys.stderr,
+        )
         try:
             if plan and not follow_plan(
                 encoder, dataset.items[gallery], classes[gallery], plan, device=settings.device

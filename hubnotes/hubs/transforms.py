@@ -30,7 +30,7 @@ def _chunks(vectors: Vectors) -> list[slice]:
             f"This reduction would make the sparse {count:,} x {dim:,} matrix dense, past the limit of "
             f"{_MAX_DENSE:,} numbers. Use one that keeps it sparse, such as 'csls' or 'nicdm'."
         )
-    return slices(count, max(1, 2**21 // dim))
+    return slices(count, max(1, 2**19 // dim))
 
 
 def _mean(vectors: Vectors) -> Array:

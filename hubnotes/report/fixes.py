@@ -184,11 +184,11 @@ def compare(found: dict[Fix, Neighbors], truth: Truth, *, has_hubs: bool) -> tup
 
 
 def _choose(table: pd.DataFrame, qualities: list[str]) -> int | None:
-    if len(better := table[table["effect"] == "improves quality"]):
-        return int(better[qualities].sum(axis=1).idxmax())
-    if not len(fewer := table[table["effect"] == "reduces hubs"]):
-        return None
-    drop = table["overlap"].iloc[0] - fewer["overlap"]
-    close = fewer[drop >= 0.8 * drop.max()]
-    exportable = close["reduction"].map(lambda name: name == "none" or REDUCTIONS[name].exportable)
-    return int((close["kept"] + exportable).idxmax())
+    if not len(best := table[table["effect"] == "improves quality"]):
+        fewer = table[table["effect"] == "reduces hubs"]
+        drop = table["overlap"].iloc[0] - fewer["overlap"]
+        if not len(best := fewer[drop >= 0.8 * drop.max()]):
+            return None
+    exportable = best["reduction"].map(lambda name: name == "none" or REDUCTIONS[name].exportable)
+    merit = best[qualities].sum(axis=1) + 0.005 * exportable if qualities else best["kept"] + exportable
+    return int(merit.idxmax())

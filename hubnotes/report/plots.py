@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, NullFormatter
 from scipy.stats import binom
 
 from ..data.checks import Array
@@ -53,6 +54,13 @@ def _styled(ax: Axes | None, size: tuple[float, float] = (5, 3.2)) -> Axes:
     return ax
 
 
+def _plain_log_ticks(ax: Axes) -> None:
+    low, high = ax.get_xlim()
+    ax.xaxis.set_major_locator(LogLocator(subs=(1, 3) if high < 1000 * low else (1,)))
+    ax.xaxis.set_major_formatter("{x:,g}")
+    ax.xaxis.set_minor_formatter(NullFormatter())
+
+
 def panels(titles: Sequence[object], *, columns: int = 4, size: tuple[float, float] = (3.4, 3.0)) -> list[Axes]:
     """A new figure with one titled axes for each of `titles`; `size` is that of one panel."""
     columns = max(1, min(columns, len(titles)))
@@ -75,6 +83,7 @@ def plot_counts(measured: dict[str, Hubness], *, ax: Axes | None = None) -> Axes
             color=color,
             marker="osD"[place % 3],
             markersize=4,
+            markeredgewidth=0,
             label=label,
             ax=ax,
         )
@@ -88,6 +97,7 @@ def plot_counts(measured: dict[str, Hubness], *, ax: Axes | None = None) -> Axes
         ylabel="items retrieved at least so often",
     )
     ax.set_ylim(0.7, 2 * len(each.counts))
+    _plain_log_ticks(ax)
     ax.legend(frameon=False, fontsize="small")
     return ax
 
@@ -150,8 +160,10 @@ def plot_points(
     sns.scatterplot(
         results, x=x, y=y, hue="metric", palette=METRIC_COLORS, style=style or "metric", s=45, alpha=0.8, ax=ax
     )
-    ax.set_xscale("log" if log_x else "linear")
-    ax.legend(frameon=False, fontsize="x-small")
+    if log_x:
+        ax.set_xscale("log")
+        _plain_log_ticks(ax)
+    ax.legend(frameon=False, fontsize="x-small", loc="lower left")
     return ax
 
 

@@ -6,9 +6,10 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import ExitStack
 from functools import cache
 from typing import Any, TypeVar
 
@@ -44,20 +45,20 @@ def thread_count() -> int:
     return int(min((pool.num_threads for pool in _blas().lib_controllers), default=os.cpu_count() or 1))
 
 
-def _single_threaded_blas() -> AbstractContextManager[Any]:
-    limit: AbstractContextManager[Any] = _blas().limit(limits=1)
-    return limit
+# The BLAS limit is global, so only one pool at a time may set and restore it. Work that arrives meanwhile, from inside
+# the pool or from another of the caller's threads, runs on its own thread.
+_POOL = threading.Lock()
 
 
 def map_threads(work: Callable[[Task], Result], tasks: Sequence[Task], *, label: str = "") -> list[Result]:
     """`work(task)` for each task, in order. Ctrl-C drops the tasks that have not started."""
     if len(tasks) <= 1:
         return [work(task) for task in tasks]
-    if (threads := thread_count()) == 1:  # also the case inside another map_threads
+    if (threads := thread_count()) == 1 or not _POOL.acquire(blocking=False):
         return [work(task) for task in progress_bar(tasks, label=label, show=bool(label))]
-    with _single_threaded_blas(), ThreadPoolExecutor(threads) as pool:
-        results = pool.map(work, tasks)
-        try:
-            return list(progress_bar(results, label=label, total=len(tasks), show=bool(label)))
-        finally:
-            pool.shutdown(cancel_futures=True)
+    with ExitStack() as cleanup:
+        cleanup.callback(_POOL.release)
+        cleanup.enter_context(_blas().limit(limits=1))
+        pool = ThreadPoolExecutor(threads)
+        cleanup.callback(pool.shutdown, cancel_futures=True)
+        return list(progress_bar(pool.map(work, tasks), label=label, total=len(tasks), show=bool(label)))
