@@ -39,7 +39,9 @@ def audits(folder):
         np.save(path := folder / "vectors.npy", embeddings(count))
         command = Path(sys.executable).with_name("hubnotes")
         seconds, memory = in_new_process(command, "audit", path, "--out", folder / "page.html")
-        search = "import faiss, numpy, sys; x = numpy.load(sys.argv[1]); faiss.knn(x, x, 11, faiss.METRIC_INNER_PRODUCT)"
+        search = (
+            "import faiss, numpy, sys; x = numpy.load(sys.argv[1]); faiss.knn(x, x, 11, faiss.METRIC_INNER_PRODUCT)"
+        )
         peer, _ = in_new_process(sys.executable, "-c", search, path)
         yield {"vectors": count, "audit seconds": seconds, "audit peak MB": memory, "faiss leave-one-out seconds": peer}
 

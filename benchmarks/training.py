@@ -91,7 +91,9 @@ def compare(name, dataset, count, runs):
     for side, run in runs.items():
         torch.manual_seed(0)
         row[f"{side} seconds"], vectors = timed(lambda run=run: run(items, labels[:cut]))
-        row[f"{side} accuracy"] = hn.ExampleClassifier().fit(vectors[:cut], labels[:cut]).score(vectors[cut:], labels[cut:])
+        row[f"{side} accuracy"] = (
+            hn.ExampleClassifier().fit(vectors[:cut], labels[:cut]).score(vectors[cut:], labels[cut:])
+        )
     return row | {"ratio": row["plain seconds"] / row["hubnotes seconds"]}
 
 

@@ -831,6 +831,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'hubnotes/search/neighbors.py'),
                                            'hubnotes.search.neighbors.Neighbors.__repr__': ( 'api/search/neighbors.html#neighbors.__repr__',
                                                                                              'hubnotes/search/neighbors.py'),
+                                           'hubnotes.search.neighbors.Neighbors._repr_html_': ( 'api/search/neighbors.html#neighbors._repr_html_',
+                                                                                                'hubnotes/search/neighbors.py'),
                                            'hubnotes.search.neighbors.Neighbors.ids': ( 'api/search/neighbors.html#neighbors.ids',
                                                                                         'hubnotes/search/neighbors.py'),
                                            'hubnotes.search.neighbors.Neighbors.k': ( 'api/search/neighbors.html#neighbors.k',

@@ -1,4 +1,5 @@
 import pytest
+from huggingface_hub import hf_hub_download
 from hypothesis import settings
 
 from hubnotes.data.download import data_home
@@ -7,6 +8,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 REAL_DATA = data_home()
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("model"):
+        try:
+            hf_hub_download(marker.args[0], "config.json")
+        except OSError:
+            pytest.skip(f"cannot download {marker.args[0]}")
 
 
 @pytest.fixture(autouse=True)

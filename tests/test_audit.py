@@ -9,6 +9,7 @@ from PIL import Image
 import hubnotes as hn
 from hubnotes.cli.main import main
 from hubnotes.hubs.reduction import Space
+from hubnotes.report.files import audit_files
 from hubnotes.report.fixes import QUALITIES, Fix, Truth, compare
 
 FEW = ["centering", "csls", "nicdm"]
@@ -153,6 +154,20 @@ def test_the_command_prints_only_json_the_same_each_time_and_can_fail_a_build(tm
     assert [path.name for path in tmp_path.iterdir()] == ["vectors.npy"]
 
 
+def test_the_queries_columns_may_come_in_another_order(tmp_path):
+    table = pd.DataFrame(wild_norms(60)[0][:, :3], columns=["height", "width", "depth"])
+    table.to_csv(tmp_path / "gallery.csv")
+    table[["depth", "height", "width"]].to_parquet(tmp_path / "queries.parquet")
+    report = audit_files(tmp_path / "gallery.csv", tmp_path / "queries.parquet", k=1)
+    assert report.neighbors.indices.ravel().tolist() == list(range(60))
+
+
+def test_a_large_sparse_gallery_is_never_made_dense():
+    report = hn.audit(sp.random_array((200, 100_000), density=0.002, rng=0), reductions=["whitening", "csls"])
+    assert list(report.skipped) == ["cosine + whitening"] and "cosine + csls" in report.summary["fix"].tolist()
+
+
+@pytest.mark.model("sentence-transformers/all-MiniLM-L6-v2")
 def test_the_command_embeds_texts_and_reads_the_queries_relevant_ids(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     news = hn.load_dataset("news_sample")
@@ -166,6 +181,7 @@ def test_the_command_embeds_texts_and_reads_the_queries_relevant_ids(tmp_path, c
     assert as_it_is["mrr"] == 1 and as_it_is["accuracy"] > 0.9
 
 
+@pytest.mark.model("timm/resnet18.tv_in1k")
 def test_the_command_embeds_a_folder_of_pictures(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for number in range(12):

@@ -31,6 +31,12 @@ def text_cnn():
     return hn.TextCNN(pd.DataFrame(np.random.default_rng(0).normal(size=(40, 6)), index=WORDS), filters=8)
 
 
+TEXT_ENCODERS = [
+    text_cnn,
+    pytest.param(lambda: hn.PretrainedEncoder(TINY_BERT), marks=pytest.mark.model(TINY_BERT), id="bert"),
+]
+
+
 def texts(count, words=WORDS, seed=0):
     rng = np.random.default_rng(seed)
     return [" ".join(rng.choice(words, rng.integers(1, 30))) for _ in range(count)]
@@ -92,20 +98,21 @@ def test_text_cnn_equals_the_plain_network_with_its_gradients():
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("build", [text_cnn, lambda: hn.PretrainedEncoder(TINY_BERT)], ids=["text_cnn", "bert"])
+@pytest.mark.parametrize("build", TEXT_ENCODERS)
 def test_a_texts_vector_does_not_depend_on_its_batch(build):
     encoder, sample = build(), [*texts(9), "w1 " * 2000, "日本語"]
     np.testing.assert_allclose(hn.embed(encoder, sample), hn.embed(encoder, sample, batch_size=1), atol=1e-4)
     assert encoder_fingerprint(encoder) == encoder_fingerprint(build())
 
 
-@pytest.mark.parametrize("build", [text_cnn, lambda: hn.PretrainedEncoder(TINY_BERT)], ids=["text_cnn", "bert"])
+@pytest.mark.parametrize("build", TEXT_ENCODERS)
 def test_text_encoders_learn(build):
     sample, labels = texts(60, WORDS[:20]) + texts(60, WORDS[20:]), ["low"] * 60 + ["high"] * 60
     vectors = hn.embed(hn.train(build(), sample, labels, epochs=8, learning_rate=2e-3, batch_size=16), sample)
     assert hn.identical_subclass_test(hn.knn(vectors), labels) > 0.9
 
 
+@pytest.mark.model("sentence-transformers/all-MiniLM-L6-v2")
 def test_a_sentence_transformers_model_is_pooled_as_it_asks():
     from transformers import AutoModel, AutoTokenizer
 
@@ -114,6 +121,25 @@ def test_a_sentence_transformers_model_is_pooled_as_it_asks():
     np.testing.assert_allclose(hn.embed(name, [text]), F.normalize(states.mean(dim=1)).detach(), atol=1e-5)
 
 
+@pytest.mark.model(TINY_BERT)
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [("gpt2", {"n_embd": 16, "n_layer": 1, "n_head": 2}), ("t5", {"d_model": 16, "num_layers": 1, "num_heads": 2})],
+)
+def test_decoders_and_encoder_decoders_work_from_a_folder_but_never_from_a_pickle(kind, sizes, tmp_path):
+    from transformers import AutoConfig, AutoModel, AutoTokenizer
+
+    model = AutoModel.from_config(AutoConfig.for_model(kind, **sizes))
+    model.save_pretrained(tmp_path)
+    AutoTokenizer.from_pretrained(TINY_BERT).save_pretrained(tmp_path)
+    np.testing.assert_allclose(hn.embed(tmp_path, texts(5)), hn.embed(tmp_path, texts(5), batch_size=1), atol=1e-4)
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    with pytest.raises(OSError, match="safetensors"):
+        hn.embed(tmp_path, texts(5))
+
+
+@pytest.mark.model("intfloat/e5-small-v2")
 def test_a_models_query_and_document_prefixes_are_applied():
     name = "intfloat/e5-small-v2"
     expected = hn.embed(name, ["query: hubs", "passage: hubs"])
@@ -122,13 +148,12 @@ def test_a_models_query_and_document_prefixes_are_applied():
 
 
 @pytest.mark.parametrize(
-    ("metric", "expected"), [("euclidean", 1 + 5 - 2), ("cosine", 1 + 0 + 1), ("dot", 1 + 0 + 7.5)]
+    ("metric", "first", "second"),
+    [("euclidean", 5 - 2 + 1, 0), ("cosine", 0 + 1 + 1, 0 + 0 + 1), ("dot", 0 + 15 / 2 + 1, 0 + 0 + 1)],
 )
-def test_triplet_loss_on_one_triplet(metric, expected):
-    # The first anchor's triplet is computed above; the second's follows.
+def test_triplet_loss_is_the_mean_over_both_anchors(metric, first, second):
     vectors, labels = torch.tensor([[3.0, 0], [0, 4], [5, 0]]), torch.tensor([0, 0, 1])
-    second = {"euclidean": max(0, 1 + 5 - 41**0.5), "cosine": 1, "dot": 1}[metric]
-    assert TripletLoss(metric, 1.0)(vectors, labels).item() == pytest.approx((expected + second) / 2)
+    assert TripletLoss(metric, 1.0)(vectors, labels).item() == pytest.approx((first + second) / 2)
 
 
 @pytest.mark.parametrize(

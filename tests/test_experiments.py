@@ -152,6 +152,7 @@ def figures(path):
 @pytest.mark.parametrize(
     ("name", "rows", "pictures"), [("hubs", 3, 3), ("hub_anatomy", 3, 3), ("small_gallery", 6, 1), ("remedies", 21, 1)]
 )
+@pytest.mark.model("timm/resnet18.tv_in1k")
 def test_each_experiment_runs_on_the_users_own_data(name, rows, pictures, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "Agg")

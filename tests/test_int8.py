@@ -23,7 +23,9 @@ def vpdpbusd_in_plain_llvm(builder, name, words, sums, items, query):
     return sums
 
 
-@pytest.mark.parametrize("instructions", [int8.INSTRUCTIONS, (8, True), (16, True)], ids=["native", "avx-vnni", "avx512"])
+@pytest.mark.parametrize(
+    "instructions", [int8.INSTRUCTIONS, (8, True), (16, True)], ids=["native", "avx-vnni", "avx512"]
+)
 def test_products_are_exact_at_the_limits_of_the_codes(instructions, monkeypatch):
     if instructions is None:
         pytest.skip("no fast int8")
@@ -74,4 +76,7 @@ index = hn.Index(rows, metric="dot")
 print((index.search(rows, k=1).indices[:, 0] == (rows @ rows.T).argmax(axis=1)).all(), index._fitted.searcher._tiled.int8)
 """
     environment = {**os.environ, "NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
-    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split() == ["True", "False"]
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split() == [
+        "True",
+        "False",
+    ]

@@ -44,6 +44,7 @@ class Collection:
     subclasses: Any = None
     relevant: Any = None
     metric: str | None = None
+    dimensions: list[str] | None = None  # their names, where each has a column
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,8 @@ def _read_table(path: Path, columns: Columns, embed: bool) -> Collection:
         "relevant": lambda name: [_id_list(cell) for cell in table[name]],
     }
     found = {_FIELDS[role]: readers[role](name) for role, name in roles.items() if role != "vector"}
-    return Collection(np.concatenate(vectors) if vectors else None, **found)
+    dimensions = layout.names if layout and not layout.of_lists else None
+    return Collection(np.concatenate(vectors) if vectors else None, dimensions=dimensions, **found)
 
 
 def _read_pictures(folder: Path) -> Collection:

@@ -115,7 +115,7 @@ class VectorColumns:
         family, size = Counter(map(pattern.get, numeric)).most_common(1)[0]
         if table.attrs["header"] and size > max(1, len(numeric) / 2):
             members = [name for name in free if pattern[name] == family]
-            # In the order of their numbers, so that two files agree.
+            # In the order of their numbers: sorted as texts, e10 would come before e2.
             return cls(sorted(members, key=lambda name: [*map(int, re.findall(r"\d+", name))]), of_lists=False)
         return cls(_without_row_numbers(table, numeric), of_lists=False)
 

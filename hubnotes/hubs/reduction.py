@@ -93,6 +93,7 @@ class Reduction:
     name: ClassVar[str] = "none"
     needs_distance: ClassVar[bool] = False  # has no meaning under the dot product
     exportable: ClassVar[bool] = True
+    densifies: ClassVar[bool] = False  # makes sparse vectors dense
 
     def __post_init__(self) -> None:
         for setting, value in vars(self).items():

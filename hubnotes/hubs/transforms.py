@@ -39,6 +39,8 @@ def _mean(vectors: Vectors) -> Array:
 
 @dataclass(frozen=True, kw_only=True)
 class _Transform(Reduction):
+    densifies: ClassVar[bool] = True
+
     def move(self, state: State, rows: Array) -> Array:
         """T on a float64 chunk of rows."""
         raise NotImplementedError

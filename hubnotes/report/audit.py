@@ -87,6 +87,7 @@ def _relevant_rows(relevant: Any, gallery: Side, queries: Side) -> Array:
         wanted = (
             list(entry) if isinstance(entry, set | frozenset) else np.atleast_1d(to_numpy(entry, "relevant")).tolist()
         )
+        wanted = [int(each) if isinstance(each, float) and each.is_integer() else each for each in wanted]
         if unknown_ids := [each for each in wanted if str(each) not in row_of]:
             raise ValueError(f"relevant row {query} names {unknown_ids[0]!r}, which is not among the gallery's ids.")
         sets[query] = {row_of[str(each)] for each in wanted}
@@ -131,7 +132,7 @@ def audit(
 ) -> Report:
     """Find the hubs of `gallery` under `metric`, their likely cause, and the fix that measures best.
 
-    `items` are texts, pictures or picture paths to show. `labels` give accuracy, `subclasses` give IST, and `relevant`
+    `items` are texts, pictures or `Path`s of pictures to show. `labels` give accuracy, `subclasses` give IST, and `relevant`
     (for each query one id or several, or a dict by query id) gives recall and MRR. The `reductions` are compared on at
     most `sample_size` queries.
     """

@@ -81,6 +81,8 @@ def audit_files(
     if model and all(side.vectors is not None for side in sides.values()):
         raise ValueError(f"{file} already holds vectors, so there is nothing for --model to embed.")
     _embed_missing(sides, model, {"document": document_prefix, "query": query_prefix})
+    if gallery.dimensions and asking.dimensions and set(gallery.dimensions) == set(asking.dimensions):
+        asking.vectors = asking.vectors[:, [asking.dimensions.index(name) for name in gallery.dimensions]]
     labels, subclasses = _as_texts(gallery.labels), _as_texts(gallery.subclasses)
     return audit(
         as_vectors(gallery.vectors, str(file)),

@@ -12,7 +12,7 @@ from statistics import NormalDist
 import numpy as np
 import pandas as pd
 
-from ..data.checks import METRICS, Array, Vectors, check_metric
+from ..data.checks import METRICS, Array, Vectors, check_metric, is_sparse
 from ..explain.plausibility import subclass_matches
 from ..explain.vote import predict_labels
 from ..hubs.catalogue import REDUCTIONS, as_reduction
@@ -85,7 +85,10 @@ class Trial:
                 yield fix, error
 
     def _search(self, space: Space, fix: Fix) -> Array:
-        fitted = Fitted(space, as_reduction(fix.reduction))
+        reduction = as_reduction(fix.reduction)
+        if reduction.densifies and is_sparse(self.gallery) and np.prod(self.gallery.shape) > 2**24:
+            raise ValueError(f"{reduction.name} would make this large sparse gallery dense.")
+        fitted = Fitted(space, reduction)
         return (
             fitted.search_own(self.k, self.own_rows) if self.queries is None else fitted.search(self.queries, self.k)
         ).items

@@ -95,6 +95,12 @@ class Neighbors:
     def __repr__(self) -> str:
         return f"Neighbors({len(self):,} queries, k={self.k}, gallery of {self.n_gallery:,})"
 
+    def _repr_html_(self) -> str:
+        import pandas as pd
+
+        table = pd.DataFrame(self.ids, columns=pd.RangeIndex(1, self.k + 1, name="rank")).rename_axis("query")
+        return f"<p>{self!r}</p>{table.to_html(max_rows=6, max_cols=10)}"
+
 
 def check_neighbors(value: object) -> Neighbors:
     """Return `value` if it is a `Neighbors`."""

@@ -1,0 +1,33 @@
+project:
+  type: website
+  output-dir: _docs
+
+format:
+  html:
+    theme: cosmo
+    toc: true
+    html-math-method: mathml  # needs no script from elsewhere
+
+website:
+  title: hubnotes
+  navbar:
+    search: true
+  sidebar:
+    style: floating
+    collapse-level: 2
+    contents:
+      - index.ipynb
+      - section: Guides
+        contents:
+          - guides/audit.ipynb
+          - guides/ship.ipynb
+          - guides/explain.ipynb
+          - guides/experiments.ipynb
+          - guides/findings.ipynb
+          - guides/performance.ipynb
+          - guides/limits.ipynb
+          - guides/contributing.ipynb
+      - section: Experiments
+        contents: experiments/*
+      - section: API
+        contents: api/**
