@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lab sync lint notebooks record benchmarks
+.PHONY: demo test lab sync lint notebooks docs record benchmarks
 
 demo: .venv/installed  ## Train on digits, measure hubs and explanations, write an HTML page
 	$(BIN)/hubnotes run hubs
@@ -28,7 +28,12 @@ lint: .venv/installed  ## ruff on everything, mypy on the package
 	$(BIN)/mypy
 
 notebooks: .venv/installed  ## Run the API notebooks and guides; SAVE=--save refreshes their outputs
-	$(BIN)/nbdev-test --skip_folder_re '^([_.]|experiments)' --n_workers 2 $(SAVE)
+	TQDM_DISABLE=1 TRANSFORMERS_VERBOSITY=error \
+		$(BIN)/nbdev-test --skip-folder-re '^([_.]|experiments)' --n-workers 2 --cell-timeout 600 $(SAVE)
+
+docs: .venv/installed  ## Build the site into _docs
+	@command -v quarto >/dev/null || { echo "make docs needs Quarto: https://quarto.org, or conda-forge's quarto" >&2; exit 1; }
+	PYTHONPATH=$(CURDIR)/tools $(BIN)/nbdev-docs
 
 # The saved galleries show only data that may be passed on.
 SHOW := -p show "[fashion_mnist, news_sample]"

@@ -6,6 +6,9 @@ format:
   html:
     theme: cosmo
     toc: true
+    code-overflow: wrap
+    grid:
+      body-width: 1000px
     html-math-method: mathml  # needs no script from elsewhere
 
 website:
@@ -23,6 +26,7 @@ website:
           - guides/ship.ipynb
           - guides/explain.ipynb
           - guides/experiments.ipynb
+          - guides/how_it_works.ipynb
           - guides/findings.ipynb
           - guides/performance.ipynb
           - guides/limits.ipynb

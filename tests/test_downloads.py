@@ -83,7 +83,8 @@ def test_offline_the_error_says_which_file_to_put_where_and_that_works(server):
     server.status = 503
     with pytest.raises(OSError, match=server.download.url) as caught:
         server.download.fetch("data.txt")
-    assert str(place := data_home() / "set" / server.download.filename) in str(caught.value)
+    place = data_home() / "set" / server.download.filename
+    assert str(place) in str(caught.value)
     place.write_bytes(server.whole)
     assert server.download.fetch("data.txt").read_bytes() == CONTENT
 

@@ -42,7 +42,7 @@ def write_text(target: Path | str, text: str) -> None:
         scratch.write_text(text, encoding="utf-8", newline="")
 
 
-# %% ../../nbs/api/runtime/files.ipynb #6ae6e2b5
+# %% ../../nbs/api/runtime/files.ipynb #d6cb74ec
 def save_arrays(
     target: Path | str, arrays: dict[str, Array], settings: dict[str, Any], *, kind: str, version: int
 ) -> None:

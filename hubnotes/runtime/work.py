@@ -30,8 +30,9 @@ def slices(length: int, step: int) -> list[slice]:
 
 
 def progress_bar(steps: Iterable[Any] | None = None, *, label: str, total: int | None = None, show: bool = True) -> Any:
-    """A tqdm bar that appears only once the work has taken two seconds, and clears itself."""
-    return tqdm(steps, desc=label, total=total, disable=not show, delay=2, leave=False, mininterval=0.5)
+    """A tqdm bar that appears once the work has taken two seconds, and clears itself. TQDM_DISABLE=1 hides it."""
+    hidden = {} if show else {"disable": True}
+    return tqdm(steps, desc=label, total=total, delay=2, leave=False, mininterval=0.5, **hidden)
 
 
 # %% ../../nbs/api/runtime/work.ipynb #3fb936ce

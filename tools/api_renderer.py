@@ -1,0 +1,37 @@
+"""How `make docs` shows a function or class. nbdev's own renderer fails on names imported only for type checking."""
+
+import inspect
+import re
+import textwrap
+
+
+def _signature(name, function):
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # an exception class
+        return name
+    shown = [each for each in signature.parameters.values() if each.name not in ("self", "cls")]
+    # The types are in the source; here they would bury the names and defaults.
+    bare = signature.replace(parameters=[each.replace(annotation=each.empty) for each in shown])
+    text = re.sub(r" -> .*", "", f"{name}{bare}")
+    return textwrap.fill(text, 90, subsequent_indent="    ")
+
+
+def _entry(name, value):
+    heading = name if isinstance(value, property) else _signature(name, value)
+    return f"```python\n{heading}\n```\n\n{inspect.cleandoc(value.__doc__ or '')}"
+
+
+class Renderer:
+    def __init__(self, value, **_):
+        self.value = getattr(value, "py_func", value)  # the function behind a numba kernel
+
+    def _repr_markdown_(self):
+        name = self.value.__name__
+        entries = [f"### {name}", _entry(name, self.value)]
+        for member in vars(self.value) if inspect.isclass(self.value) else ():
+            value = getattr(self.value, member, None)
+            documented = (inspect.isroutine(value) or isinstance(value, property)) and value.__doc__
+            if documented and not member.startswith("_") and not inspect.ismethoddescriptor(value):
+                entries.append(_entry(f"{name}.{member}", value))
+        return "\n\n".join(entries)
