@@ -75,7 +75,7 @@ class Whitening(_Transform):
     """Regularised whitening, then the metric."""
 
     name: ClassVar[str] = "whitening"
-    regularization: float = 1.0
+    regularization: float = 0.1
 
     def fit(self, space: Space) -> State:
         (count, dim), mean = space.vectors.shape, _mean(space.vectors)
