@@ -162,6 +162,13 @@ def test_the_queries_columns_may_come_in_another_order(tmp_path):
     assert report.neighbors.indices.ravel().tolist() == list(range(60))
 
 
+def test_repeated_ids_are_an_error_only_if_they_were_asked_for(tmp_path):
+    pd.DataFrame(wild_norms(60)[0]).assign(doc_id=np.arange(60) // 3).to_csv(tmp_path / "chunks.csv")
+    assert audit_files(tmp_path / "chunks.csv").gallery.vectors.shape == (60, 24)
+    with pytest.raises(ValueError, match="more than once"):
+        audit_files(tmp_path / "chunks.csv", id_column="doc_id")
+
+
 def test_a_large_sparse_gallery_is_never_made_dense():
     report = hn.audit(sp.random_array((200, 100_000), density=0.002, rng=0), reductions=["whitening", "csls"])
     assert list(report.skipped) == ["cosine + whitening"] and "cosine + csls" in report.summary["fix"].tolist()

@@ -83,6 +83,10 @@ def audit_files(
     _embed_missing(sides, model, {"document": document_prefix, "query": query_prefix})
     if gallery.dimensions and asking.dimensions and set(gallery.dimensions) == set(asking.dimensions):
         asking.vectors = asking.vectors[:, [asking.dimensions.index(name) for name in gallery.dimensions]]
+    relevant = (asking if queries else gallery).relevant
+    for side in sides.values() if "id" not in given and relevant is None else ():
+        if side.ids is not None and len(np.unique(side.ids)) < len(side.ids):
+            side.ids = None  # such as the chunks of one document; nothing depends on them, so rows go by number
     labels, subclasses = _as_texts(gallery.labels), _as_texts(gallery.subclasses)
     return audit(
         as_vectors(gallery.vectors, str(file)),
@@ -97,5 +101,5 @@ def audit_files(
         query_labels=_spelt_like(asking.labels, labels),
         subclasses=subclasses,
         query_subclasses=_spelt_like(asking.subclasses, subclasses),
-        relevant=(asking if queries else gallery).relevant,
+        relevant=relevant,
     )
