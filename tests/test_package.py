@@ -1,5 +1,9 @@
 import ast
+import os
 import re
+import subprocess
+import sys
+import zipfile
 from pathlib import Path
 
 import hubnotes as hn
@@ -12,6 +16,24 @@ def test_imports_point_down_the_layers():
     for module in PACKAGE.glob("*/*.py"):
         imported = re.findall(r"from (?:hubnotes\.|\.\.)(\w+)", module.read_text(encoding="utf-8"))
         assert set(imported) <= set(LAYERS[LAYERS.index(module.parent.name) :]), module
+
+
+def test_the_wheel_carries_the_profiles_notebooks_sample_and_templates(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=PACKAGE.parent, check=True
+    )
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    script = """
+import hubnotes as hn
+from hubnotes.experiments import profiles, runner
+from hubnotes.report.page import TEMPLATES
+assert profiles.read_settings("hubs", "cpu").glove_dim == 50 and len(hn.load_dataset("news_sample")) > 100
+print(runner.find_notebook("hubs"), TEMPLATES.get_template("page.html.jinja").filename, sep="\\n")
+"""
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
+    assert [Path(line).is_relative_to(tmp_path) for line in printed.splitlines()] == [True, True]
 
 
 def test_the_lazy_names_are_the_typed_ones_and_all_load():

@@ -116,7 +116,7 @@ def _parse(name: str, value: Any) -> Any:
 def read_settings(experiment: str, profile: str = "quick", **parameters: Any) -> Settings:
     """The settings of `experiment` under `profile`. Parameters that are None change nothing."""
     profiles = configparser.ConfigParser(interpolation=None)
-    profiles.read(shipped("settings.ini"), encoding="utf-8")
+    profiles.read_string(shipped("settings.ini").read_text(encoding="utf-8"))
     values: dict[str, Any] = {"out": f"runs/{experiment}", **profiles[check_choice(profile, "profile", PROFILES)]}
     if profiles.has_section(section := f"{profile}.{experiment}"):
         values |= profiles[section]
