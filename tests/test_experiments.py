@@ -20,6 +20,7 @@ import hubnotes as hn
 from hubnotes.cli.main import main
 from hubnotes.experiments import trainings
 from hubnotes.experiments.profiles import PROFILES, Settings, read_settings
+from hubnotes.experiments.remedies import run_remedies
 from hubnotes.experiments.runner import experiments
 from hubnotes.experiments.study import run_grid, summarise
 
@@ -96,6 +97,22 @@ def test_real_main_classes_replace_the_merge(settings):
     dataset = hn.make_dataset(PIXELS[:400], DIGIT[:400] % 3, subclasses=DIGIT[:400])
     training = next(trainings.trainings(replace(settings, datasets=(dataset,))))
     assert (training.classes == DIGIT[:400] % 3).all() and training.facts["main_classes"] == "given"
+
+
+def test_zero_vectors_are_measured_as_the_classifier_treats_them(settings):
+    pixels = PIXELS[:400] * (np.arange(400) % 5 > 0)[:, None]
+    changes = {"datasets": (hn.make_dataset(pixels, DIGIT[:400]),), "encoder": lambda: nn.Linear(64, 8, bias=False)}
+    results, (cell,) = run_grid(replace(settings, metrics=("cosine",), **changes))
+    vectors, classes, gallery, queries = (
+        cell.training.vectors(),
+        cell.training.classes,
+        cell.gallery,
+        cell.training.queries,
+    )
+    expected = hn.ExampleClassifier().fit(vectors[gallery], classes[gallery]).score(vectors[queries], classes[queries])
+    assert results["accuracy"][0] == expected and results["zero_queries"][0] == (queries % 5 == 0).sum() > 0
+    assert not cell.hubness.counts[gallery % 5 == 0].any()
+    assert set(run_remedies(replace(settings, **changes))["zero_vectors"]) == {80}
 
 
 def test_a_diverged_run_says_so_and_the_grid_goes_on(settings):

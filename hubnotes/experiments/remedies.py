@@ -28,6 +28,13 @@ __all__ = ["before_and_after", "run_remedies"]
 
 
 # %% ../../nbs/api/experiments/remedies.ipynb #0a1fbe56
+def _without_zero_vectors(training: Training) -> Training:
+    usable = training.vectors().any(axis=1)
+    gallery, queries = (rows[usable[rows]] for rows in (training.gallery, training.queries))
+    facts = training.facts | {"n_gallery": len(gallery), "zero_vectors": int((~usable).sum())}
+    return replace(training, gallery=gallery, queries=queries, facts=facts)
+
+
 def _neighbors_under_each_fix(training: Training, metric: str) -> dict[Fix, Array]:
     fixes = candidate_fixes(metric)
 
@@ -81,9 +88,9 @@ def run_remedies(settings: Settings) -> pd.DataFrame:
     """One row for each space and fix. `metric` is the one that the space is searched by without a fix."""
     by_hubs = tuple(metric for metric in METRICS if metric in settings.metrics)  # the dot product last
     spaces = trainings(replace(settings, metrics=by_hubs), frozen=True)
-    return record(
-        (row for training in spaces if training.facts["status"] != "diverged" for row in _rows(training)), settings.out
-    )
+    usable = (_without_zero_vectors(training) for training in spaces if training.facts["status"] != "diverged")
+    large_enough = (training for training in usable if len(training.gallery) >= VOTERS and len(training.queries) >= 2)
+    return record((row for training in large_enough for row in _rows(training)), settings.out)
 
 
 def before_and_after(results: pd.DataFrame) -> pd.DataFrame:

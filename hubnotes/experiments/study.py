@@ -58,10 +58,15 @@ class Cell:
             if self.training.facts["status"] == "diverged":
                 return {}, {}
             vectors = self.training.vectors()
-            if self.metric == "cosine" and not vectors.any(axis=1).all():
-                return {}, {"status": "zero vectors"}
-            found = knn(vectors[self.gallery], vectors[self.training.queries], k=VOTERS, metric=self.metric)
-            return {"indices": found.indices}, {"dim": vectors.shape[1]}
+            usable = vectors.any(axis=1) | (self.metric != "cosine")
+            places, queries = np.flatnonzero(usable[self.gallery]), self.training.queries[usable[self.training.queries]]
+            if len(places) < VOTERS or not len(queries):
+                return {}, {"status": "collapsed"}
+            found = knn(vectors[self.gallery[places]], vectors[queries], k=VOTERS, metric=self.metric)
+            zeros = np.setdiff1d(self.training.queries, queries).tolist()
+            return {"indices": places[found.indices]}, {"dim": vectors.shape[1]} | (
+                {"zero_queries": zeros} if zeros else {}
+            )
 
         recipe = {
             "method": METHOD_VERSION,
@@ -74,8 +79,20 @@ class Cell:
 
     @property
     def measurable(self) -> bool:
-        """False if the training diverged, or left zero vectors where the metric is the cosine."""
+        """False if the training diverged, or left nothing but zero vectors."""
         return "dim" in self._search[1]
+
+    @cached_property
+    def queries(self) -> Array:
+        """The data set's rows that have neighbours."""
+        return np.setdiff1d(self.training.queries, self._search[1].get("zero_queries", [])).astype(int)
+
+    @property
+    def accuracy(self) -> float:
+        """Over all queries. One without neighbours gets the gallery's most common class."""
+        classes, unanswered = self.training.classes, np.setdiff1d(self.training.queries, self.queries)
+        guessed = classes[unanswered] == pd.Series(classes[self.gallery]).mode()[0]
+        return float(np.concatenate([self.correct, guessed]).mean())
 
     @cached_property
     def neighbors(self) -> Neighbors:
@@ -86,9 +103,7 @@ class Cell:
     def correct(self) -> Array:
         """Whether the vote gives each query its main class."""
         classes = self.training.classes
-        return np.asarray(
-            predict_labels(classes[self.gallery], self.neighbors.indices) == classes[self.training.queries]
-        )
+        return np.asarray(predict_labels(classes[self.gallery], self.neighbors.indices) == classes[self.queries])
 
     @cached_property
     def hubness(self) -> Hubness:
@@ -99,9 +114,7 @@ class Cell:
     def matches(self) -> Matches:
         """The Identical Subclass Test."""
         subclasses = self.training.dataset.subclasses
-        return subclass_matches(
-            self.neighbors, subclasses[self.gallery], subclasses[self.training.queries], self.correct
-        )
+        return subclass_matches(self.neighbors, subclasses[self.gallery], subclasses[self.queries], self.correct)
 
     @property
     def name(self) -> str:
@@ -119,7 +132,7 @@ class Cell:
         row = {"dataset": facts["dataset"], "loss": facts["loss"], "metric": self.metric, "seed": facts["seed"]}
         row |= dict.fromkeys(["accuracy", "skewness", "ist"], np.nan)
         if self.measurable:
-            row |= {"accuracy": self.correct.mean(), "skewness": self.hubness.skewness}
+            row |= {"accuracy": self.accuracy, "skewness": self.hubness.skewness}
             if self.correct.any():
                 row |= {
                     "ist": self.matches.share,
@@ -127,7 +140,7 @@ class Cell:
                     "ist_high": self.matches.interval[1],
                 }
             row |= {name: getattr(self.hubness, name) for name in ("chance_skewness", "hub_share", "top_share")}
-        return row | facts
+        return row | facts | {"zero_queries": len(self.training.queries) - len(self.queries)}
 
     def norms(self) -> Array:
         """The length of each gallery vector."""
@@ -136,7 +149,7 @@ class Cell:
     def hub_and_queries(self, count: int = 10) -> tuple[Array, Array]:
         """The items and subclasses of the most retrieved example, and of a seeded sample of its queries."""
         top = self.hubness.counts.argmax()
-        choosers = self.training.queries[self.neighbors.indices[:, 0] == top]
+        choosers = self.queries[self.neighbors.indices[:, 0] == top]
         rows = [self.gallery[top], *choosers[sample_rows(len(choosers), count)]]
         return self.training.dataset.items[rows], self.training.dataset.subclasses[rows]
 
@@ -225,6 +238,8 @@ def anatomy(cell: Cell) -> dict[str, Any]:
     return cell.row() | {
         "hub_count": int(chose_it.sum()),
         "is_hub": bool(len(cell.hubness.hubs)),
+        "hub_norm": norms[top],
+        "zero_vectors": int((norms == 0).sum()),
         "class_size": int(peers.sum()),
         "norm_rank": int((norms[peers] > norms[top]).sum()) + 1,
         "centroid_rank": int((like_centroid[peers] > like_centroid[top]).sum()) + 1,
