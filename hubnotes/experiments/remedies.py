@@ -29,7 +29,7 @@ __all__ = ["before_and_after", "run_remedies"]
 
 # %% ../../nbs/api/experiments/remedies.ipynb #0a1fbe56
 def _without_zero_vectors(training: Training) -> Training:
-    usable = training.vectors().any(axis=1)
+    usable = np.asarray(training.vectors().any(axis=1))
     gallery, queries = (rows[usable[rows]] for rows in (training.gallery, training.queries))
     facts = training.facts | {"n_gallery": len(gallery), "zero_vectors": int((~usable).sum())}
     return replace(training, gallery=gallery, queries=queries, facts=facts)

@@ -58,7 +58,7 @@ class Cell:
             if self.training.facts["status"] == "diverged":
                 return {}, {}
             vectors = self.training.vectors()
-            usable = vectors.any(axis=1) | (self.metric != "cosine")
+            usable = np.asarray(vectors.any(axis=1)) | (self.metric != "cosine")
             places, queries = np.flatnonzero(usable[self.gallery]), self.training.queries[usable[self.training.queries]]
             if len(places) < VOTERS or not len(queries):
                 return {}, {"status": "collapsed"}
