@@ -169,6 +169,12 @@ def test_repeated_ids_are_an_error_only_if_they_were_asked_for(tmp_path):
         audit_files(tmp_path / "chunks.csv", id_column="doc_id")
 
 
+def test_a_missing_label_in_an_npz_is_named_and_not_made_a_class(tmp_path):
+    np.savez(tmp_path / "a.npz", vectors=wild_norms(30)[0], labels=[0, np.nan, *[1] * 28])
+    with pytest.raises(ValueError, match="labels row 1 is missing"):
+        audit_files(tmp_path / "a.npz")
+
+
 def test_a_large_sparse_gallery_is_never_made_dense():
     report = hn.audit(sp.random_array((200, 100_000), density=0.002, rng=0), reductions=["whitening", "csls"])
     assert list(report.skipped) == ["cosine + whitening"] and "cosine + csls" in report.summary["fix"].tolist()

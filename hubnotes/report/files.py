@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.checks import as_vectors, check_choice, check_metric, to_numpy
+from ..data.checks import as_labels, as_vectors, check_choice, check_metric
 from ..data.collection import Collection, Columns, read_collection
 from ..data.tables import USUAL_NAMES, label_key
 from .audit import audit
@@ -42,7 +42,7 @@ def _embed_missing(sides: dict[str, Collection], model: str | None, prefixes: di
 
 
 def _as_texts(labels: Any) -> Any:
-    return None if labels is None else to_numpy(labels, "labels").astype(str)
+    return None if labels is None else as_labels(labels, "labels").astype(str)
 
 
 def _spelt_like(labels: Any, model: Any) -> Any:
@@ -50,7 +50,7 @@ def _spelt_like(labels: Any, model: Any) -> Any:
     if labels is None or model is None:
         return None
     spelling = {label_key(label): label for label in np.unique(model)} | {label: label for label in np.unique(model)}
-    return [spelling.get(label, spelling.get(label_key(label), label)) for label in _as_texts(labels).ravel()]
+    return [spelling.get(label, spelling.get(label_key(label), label)) for label in _as_texts(labels)]
 
 
 def audit_files(
