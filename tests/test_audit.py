@@ -175,6 +175,13 @@ def test_a_missing_label_in_an_npz_is_named_and_not_made_a_class(tmp_path):
         audit_files(tmp_path / "a.npz")
 
 
+def test_labels_saved_as_floats_match_the_same_integers(tmp_path):
+    vectors, labels, _ = wild_norms(30)
+    np.savez(tmp_path / "gallery.npz", vectors=vectors, labels=labels)
+    np.savez(tmp_path / "queries.npz", vectors=vectors, labels=labels.astype(float))
+    assert audit_files(tmp_path / "gallery.npz", tmp_path / "queries.npz", k=1).summary["accuracy"][0] == 1
+
+
 def test_a_large_sparse_gallery_is_never_made_dense():
     report = hn.audit(sp.random_array((200, 100_000), density=0.002, rng=0), reductions=["whitening", "csls"])
     assert list(report.skipped) == ["cosine + whitening"] and "cosine + csls" in report.summary["fix"].tolist()

@@ -242,7 +242,8 @@ def text_column(table: pd.DataFrame, column: str, *, allow_empty: bool = False) 
 
 def label_key(label: str) -> str:
     """What two spellings of one label have in common."""
-    return unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
+    plain = unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
+    return re.sub(r"^(-?\d+)\.0$", r"\1", plain)  # a whole number that was saved as a float
 
 
 def label_column(table: pd.DataFrame, column: str) -> Array:
