@@ -38,9 +38,11 @@ docs: .venv/installed  ## Build the site into _docs
 # The saved galleries show only data that may be passed on.
 SHOW := -p show "[fashion_mnist, news_sample]"
 RECORD_hubs := $(SHOW)
+RECORD_evidence := $(SHOW) -p datasets "[ag_news, news_sample]"
 RECORD_hub_anatomy := $(SHOW) -p datasets "[cifar10, mnist, fashion_mnist, 20newsgroups, news_sample]"
 
-record: record-hubs record-hub_anatomy record-small_gallery record-remedies  ## Refresh the recorded results (hours)
+record: record-hubs record-hub_anatomy record-small_gallery record-remedies \
+	record-retrieval record-corpus_size record-few_labels record-evidence  ## Refresh the recorded results (hours)
 
 record-%: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/hubnotes run $* --profile cpu $(RECORD_$*) --out runs/recorded/$*
@@ -50,7 +52,8 @@ record-%: .venv/installed
 	$(BIN)/nbdev-clean
 
 benchmarks: .venv/installed  ## Time the package beside its peers, on an otherwise idle machine
-	for name in search training audit; do $(BIN)/python benchmarks/$$name.py || exit 1; done
+	$(BIN)/pip install --quiet --editable '.[benchmarks]'
+	for name in search scale audit training retrieval; do $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "hubnotes needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -1,36 +1,17 @@
 """The audit beside faiss, and each reduction beside a plain search: python benchmarks/audit.py [audit] [reductions]
 
-The vectors are synthetic, and shaped like sentence embeddings: clusters, a decaying spectrum and a shared direction.
-The audits run through the command, start-up and the HTML page included. Peak memory needs Linux.
+Each audit runs in a new process, start-up included. Peak memory needs Linux.
 """
 
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from common import report, timed
+from common import embeddings, in_new_process, report, timed
 
 import hubnotes as hn
 from hubnotes.hubs.catalogue import REDUCTIONS
-
-
-def embeddings(count, dim=384):
-    rng = np.random.default_rng(0)
-    rows = rng.normal(size=(200, dim))[rng.integers(200, size=count)] + 1.5 * rng.normal(size=(count, dim))
-    rows = (rows / np.arange(1, dim + 1) ** 0.3 + 0.2) @ np.linalg.qr(rng.normal(size=(dim, dim)))[0]
-    return (rows / np.linalg.norm(rows, axis=1, keepdims=True)).astype(np.float32)
-
-
-def in_new_process(*command):
-    """Seconds and peak memory in MB."""
-    peak = "import resource, subprocess, sys; subprocess.check_output(sys.argv[1:]); "
-    peak += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
-    seconds, printed = timed(lambda: subprocess.check_output([sys.executable, "-c", peak, *command], env=environment))
-    return seconds, int(printed) // 1024
 
 
 def audits(folder):
@@ -43,7 +24,15 @@ def audits(folder):
             "import faiss, numpy, sys; x = numpy.load(sys.argv[1]); faiss.knn(x, x, 11, faiss.METRIC_INNER_PRODUCT)"
         )
         peer, _ = in_new_process(sys.executable, "-c", search, path)
-        yield {"vectors": count, "audit seconds": seconds, "audit peak MB": memory, "faiss leave-one-out seconds": peer}
+        row = {"vectors": count, "interface": "command", "seconds": seconds, "peak MB": memory}
+        yield row | {"faiss leave-one-out seconds": peer}
+        if count == 2000:
+            in_python = "import hubnotes, numpy, sys; hubnotes.audit(numpy.load(sys.argv[1]))"
+            for interface, words in {
+                "Python, no page": (sys.executable, "-c", in_python, path),
+                "papermill": (command, "run", "audit", "-p", "file", path, "--out", folder),
+            }.items():
+                yield row | {"interface": interface, "seconds": in_new_process(*words)[0], "peak MB": None}
 
 
 def reductions():

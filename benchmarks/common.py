@@ -1,9 +1,13 @@
-"""What the benchmarks share: the clock, and result files that name their machine."""
+"""What the benchmarks share: the clock, synthetic vectors, and result files that name their machine."""
 
+import os
 import platform
+import subprocess
+import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from llvmlite.binding import get_host_cpu_name
 
@@ -22,6 +26,23 @@ def timed(work, repeats=1):
         result = work()
         seconds.append(time.perf_counter() - started)
     return min(seconds), result
+
+
+def embeddings(count, dim=384):
+    """Synthetic, and shaped like sentence embeddings: clusters, a decaying spectrum and a shared direction."""
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(200, dim))[rng.integers(200, size=count)] + 1.5 * rng.normal(size=(count, dim))
+    rows = (rows / np.arange(1, dim + 1) ** 0.3 + 0.2) @ np.linalg.qr(rng.normal(size=(dim, dim)))[0]
+    return (rows / np.linalg.norm(rows, axis=1, keepdims=True)).astype(np.float32)
+
+
+def in_new_process(*command):
+    """Seconds and peak memory in MB."""
+    peak = "import resource, subprocess, sys; subprocess.check_output(sys.argv[1:]); "
+    peak += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
+    seconds, printed = timed(lambda: subprocess.check_output([sys.executable, "-c", peak, *command], env=environment))
+    return seconds, int(printed) // 1024
 
 
 def report(name, rows):

@@ -25,10 +25,12 @@ _NAMES_BY_MODULE = {
     "hubs.measures": ["Hubness", "hubness"],
     "hubs.mutual_proximity": ["MutualProximity"],
     "hubs.neighborhoods": ["CSLS", "DisSimLocal", "LocalScaling", "LocalizedCentering", "NICDM", "NNN"],
+    "hubs.sampling": ["estimate_hubness"],
     "hubs.transforms": ["Centering", "FNorm", "Whitening"],
     "index.core": ["Index", "knn"],
     "index.graph": ["NeighborsTransformer"],
     "report.audit": ["audit"],
+    "retrieval.classifier": ["RetrievalClassifier"],
     "search.neighbors": ["Neighbors"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
@@ -60,6 +62,7 @@ if TYPE_CHECKING:
     from hubnotes.hubs.neighborhoods import DisSimLocal as DisSimLocal
     from hubnotes.hubs.neighborhoods import LocalizedCentering as LocalizedCentering
     from hubnotes.hubs.neighborhoods import LocalScaling as LocalScaling
+    from hubnotes.hubs.sampling import estimate_hubness as estimate_hubness
     from hubnotes.hubs.transforms import Centering as Centering
     from hubnotes.hubs.transforms import FNorm as FNorm
     from hubnotes.hubs.transforms import Whitening as Whitening
@@ -67,6 +70,7 @@ if TYPE_CHECKING:
     from hubnotes.index.core import knn as knn
     from hubnotes.index.graph import NeighborsTransformer as NeighborsTransformer
     from hubnotes.report.audit import audit as audit
+    from hubnotes.retrieval.classifier import RetrievalClassifier as RetrievalClassifier
     from hubnotes.search.neighbors import Neighbors as Neighbors
 else:
     __all__ = sorted(_MODULE_OF)

@@ -26,6 +26,8 @@ def md5(data):
 def archive(kind):
     """The bytes of an archive that holds `data.txt`, and the `Download` settings that go with it."""
     buffer = io.BytesIO()
+    if kind == "txt":
+        return CONTENT, {"checksum": md5(CONTENT)}
     if kind == "zip":
         with zipfile.ZipFile(buffer, "w") as files:
             files.writestr("data.txt", CONTENT)
@@ -39,7 +41,7 @@ def archive(kind):
     return buffer.getvalue(), {"checksum": md5(buffer.getvalue())}
 
 
-@pytest.fixture(params=["gz", "tar.gz", "zip"])
+@pytest.fixture(params=["txt", "gz", "tar.gz", "zip"])
 def server(request):
     body, settings = archive(request.param)
     state = SimpleNamespace(body=body, whole=body, status=200, requests=0)
@@ -57,7 +59,7 @@ def server(request):
 
     with HTTPServer(("127.0.0.1", 0), Handler) as http:
         threading.Thread(target=http.serve_forever, args=[0.01], daemon=True).start()
-        state.download = Download(f"http://127.0.0.1:{http.server_port}/a", f"a.{request.param}", "set", **settings)
+        state.download = Download(f"http://127.0.0.1:{http.server_port}/a", f"data.{request.param}", "set", **settings)
         yield state
         http.shutdown()
 

@@ -9,7 +9,19 @@ from pathlib import Path
 import hubnotes as hn
 
 PACKAGE = Path(hn.__file__).parent
-LAYERS = ["cli", "experiments", "report", "explain", "encoders", "index", "hubs", "search", "runtime", "data"]
+LAYERS = [
+    "cli",
+    "experiments",
+    "report",
+    "retrieval",
+    "explain",
+    "encoders",
+    "index",
+    "hubs",
+    "search",
+    "runtime",
+    "data",
+]
 
 
 def test_imports_point_down_the_layers():

@@ -21,7 +21,8 @@ from hubnotes.search.int8 import INSTRUCTIONS
 from hubnotes.search.score import Rows, Score
 from hubnotes.search.tiled import TiledSearch
 
-PATHS = ["direct", "float32", pytest.param("int8", marks=pytest.mark.skipif(not INSTRUCTIONS, reason="no fast int8"))]
+TILED = ["float32", pytest.param("int8", marks=pytest.mark.skipif(not INSTRUCTIONS, reason="no fast int8"))]
+PATHS = ["direct", "gpu", *TILED]  # without CUDA, the GPU's code runs on the processor
 
 SHAPES = {
     "normal": lambda rng, x: x,
@@ -198,7 +199,7 @@ def test_no_queries_give_no_rows():
     assert hn.knn(np.eye(3), np.empty((0, 3)), k=2).indices.shape == (0, 2)
 
 
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("path", ["direct", *TILED])
 def test_memory_does_not_grow_with_queries_times_gallery(path):
     rows = np.random.default_rng(0).normal(size=(12_000, 8)).astype(np.float32)
     search(rows[:300], None, "euclidean", 1, path)

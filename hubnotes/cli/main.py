@@ -20,7 +20,9 @@ __all__ = ["main"]
 def _run(arguments: argparse.Namespace) -> int:
     from hubnotes.experiments.runner import run_notebook
 
-    parameters = dict(arguments.parameters) | ({"profile": arguments.profile} if arguments.profile else {})
+    parameters = dict(arguments.parameters) | {
+        name: value for name in ("profile", "scheduler") if (value := getattr(arguments, name))
+    }
     outcome = run_notebook(arguments.name, parameters, out=arguments.out)
     print(f"\n{outcome.summary}\n\nOpen the page: {outcome.page.resolve()}")
     return 0
@@ -66,6 +68,42 @@ def _audit(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _classify(arguments: argparse.Namespace) -> int:
+    from hubnotes.data.tables import to_safe_csv
+    from hubnotes.retrieval.files import classify_files
+    from hubnotes.runtime.files import write_text
+
+    out, inputs = arguments.out, (arguments.labelled, arguments.new, arguments.corpus)
+    if out.suffix.lower() != ".csv":
+        raise ValueError(f"--out names the table to write and must end in .csv, but is {out}.")
+    if out.exists() and any(path and path.exists() and path.samefile(out) for path in inputs):
+        raise ValueError(f"The predictions would overwrite the input {out}. Name another file with --out.")
+    table, predictions, classifier = classify_files(
+        arguments.labelled,
+        arguments.new,
+        corpus=arguments.corpus,
+        text_column=arguments.text_column,
+        label_column=arguments.label_column,
+        n_evidence=arguments.evidence,
+        device=arguments.device,
+        cache=not arguments.no_cache,
+        **({"encoder": arguments.model} if arguments.model else {}),
+    )
+    write_text(out, to_safe_csv(table, for_excel=True))
+    if arguments.save:
+        classifier.save(arguments.save)
+    sources = f"{classifier.n_labelled_:,} labels and {len(classifier.model_.corpus):,} documents"
+    print(f"Classified {len(table):,} texts, from {sources}.")
+    print(
+        predictions.groupby("prediction")["confidence"]
+        .agg(texts="size", mean_confidence="mean")
+        .round(2)
+        .to_string(max_rows=20)
+    )
+    print(f"\nOpen the table: {out.resolve()}")
+    return 0
+
+
 # %% ../../nbs/api/cli/main.ipynb #1b6abd3b
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("hubnotes", description="Find the hubs in an embedding space, and remove them.")
@@ -98,6 +136,45 @@ def _parser() -> argparse.ArgumentParser:
     audit.add_argument("--json", action="store_true", help="print only JSON, and write a page only with --out")
     audit.add_argument("--max-hub-share", type=float, metavar="SHARE", help="exit with 1 above this share, from 0 to 1")
 
+    audit.add_argument(
+        "--max-queries", type=int, metavar="N", help="search a sample of the queries, and give intervals"
+    )
+    audit.add_argument(
+        "--approximate", type=float, default=False, metavar="RECALL", help="search with faiss at this recall, as 0.95"
+    )
+    audit.add_argument("--device", help="cpu or cuda (default: cuda for a large job, if there is one)")
+    audit.add_argument("--scheduler", metavar="ADDRESS", help="search on this Dask scheduler's workers")
+
+    classify = commands.add_parser("classify", help="learn from labelled texts, and classify new ones with evidence")
+    classify.set_defaults(command=_classify)
+    classify.add_argument(
+        "labelled", type=Path, help="a table of texts and labels, or the folder of a saved classifier"
+    )
+    classify.add_argument("new", type=Path, help="a table of texts, or a .txt file with one on each line")
+    classify.add_argument("--corpus", type=Path, metavar="FILE", help="unlabelled texts to retrieve from")
+    classify.add_argument("--text-column", metavar="C", help="the column of texts (default: text, or a name like it)")
+    classify.add_argument(
+        "--label-column", metavar="C", help="the column of labels (default: label, or a name like it)"
+    )
+    classify.add_argument(
+        "--model", metavar="NAME", help="a Hugging Face sentence encoder (default: intfloat/e5-small-v2, for English)"
+    )
+    classify.add_argument(
+        "--evidence", type=int, default=3, metavar="N", help="documents to show for each text (default: 3)"
+    )
+    classify.add_argument("--device", help="cpu or cuda (default: cuda if there is one)")
+    classify.add_argument("--no-cache", action="store_true", help="keep no vectors in the data folder")
+    classify.add_argument(
+        "--save", type=Path, metavar="FOLDER", help="save the classifier, to give as LABELLED next time"
+    )
+    classify.add_argument(
+        "--out",
+        type=Path,
+        default="predictions.csv",
+        metavar="FILE",
+        help="the CSV to write (default: predictions.csv)",
+    )
+
     run = commands.add_parser("run", help="run an experiment notebook")
     run.set_defaults(command=_run)
     run.add_argument("name", help="an experiment (see `hubnotes list`), or the path of a notebook")
@@ -114,6 +191,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--out", metavar="DIR", help="the folder for the notebook, its page and results.csv (default: runs/NAME)"
     )
+    run.add_argument("--scheduler", metavar="ADDRESS", help="spread the runs over this Dask scheduler's workers")
 
     commands.add_parser("list", help="list the experiments and their parameters").set_defaults(command=_list)
 

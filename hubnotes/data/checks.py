@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import difflib
 import numbers
+import re
 import sys
 from collections.abc import Collection
 from typing import Any, Literal, TypeAlias, cast, get_args
@@ -28,6 +29,7 @@ __all__ = [
     "check_choice",
     "check_comparable",
     "check_count",
+    "check_device",
     "check_metric",
     "check_positive",
     "dense_rows",
@@ -58,6 +60,13 @@ def check_choice(value: object, name: str, choices: Collection[str]) -> str:
 def check_metric(metric: object) -> Metric:
     """Return `metric` if it is "euclidean", "cosine" or "dot"."""
     return cast(Metric, check_choice(metric, "metric", METRICS))
+
+
+def check_device(device: object) -> str:
+    """The kind of a torch device: "cpu" or "cuda"."""
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', but is {device!r}.")
+    return str(device).partition(":")[0]
 
 
 def check_count(value: object, name: str, *, minimum: int = 1) -> int:
@@ -110,7 +119,12 @@ def squared_norms(vectors: Vectors) -> Array:
     """Each row's squared length, summed in float64."""
     if is_sparse(vectors):
         return np.asarray(vectors.multiply(vectors).sum(axis=1))
-    return np.asarray(np.einsum("ij,ij->i", vectors, vectors, dtype=np.float64))
+    if vectors.dtype == np.float64 or vectors.size <= 2**16:
+        return np.asarray(np.vecdot(wide := vectors.astype(np.float64, copy=False), wide))
+    step = max(1, 2**16 // vectors.shape[1])  # the float64 copy then stays in the cache
+    return np.concatenate(
+        [squared_norms(vectors[first : first + step].astype(np.float64)) for first in range(0, len(vectors), step)]
+    )
 
 
 def dense_rows(vectors: Vectors, rows: Any) -> Array:

@@ -36,7 +36,7 @@ def shipped(relative: str) -> Path:
 # %% ../../nbs/api/data/download.ipynb #cc526092
 @dataclass(frozen=True)
 class Download:
-    """A publisher's archive, and the folder under `data_home` that it unpacks into."""
+    """A publisher's file or archive, and the folder under `data_home` that it unpacks into."""
 
     url: str
     filename: str
@@ -45,13 +45,14 @@ class Download:
     checked_member: str | None = None  # set where the checksum is that of a file inside the archive
 
     def fetch(self, member: str) -> Path:
-        """The path of `member`, a file or folder of the archive, downloading it if it is missing."""
+        """The path of `member`, the file itself or a file or folder of the archive, downloading it if it is missing."""
         folder = data_home() / self.folder
         if not (folder / member).exists():
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(folder / f"{self.filename}.lock"):
-                if not (folder / member).exists():  # another process may have fetched it meanwhile
-                    self._unpack(self._retrieve(folder), member)
+                # Another process may have fetched it meanwhile.
+                if not (folder / member).exists() and (retrieved := self._retrieve(folder)).name != member:
+                    self._unpack(retrieved, member)
         return folder / member
 
     def _retrieve(self, folder: Path) -> Path:

@@ -90,7 +90,7 @@ def _read_document(file: Path) -> str:
 
 
 def _read_labelled_table(path: Path) -> Dataset:
-    table = read_table(path)
+    table = read_table(path, USUAL_NAMES["text"])
     texts = text_column(table, need_column(table, USUAL_NAMES["text"]))
     labels, subclass = label_column(table, need_column(table, _LABEL_NAMES)), find_column(table, _SUBCLASS_NAMES)
     return make_dataset(texts, labels, subclasses=subclass and label_column(table, subclass), name=path.stem)

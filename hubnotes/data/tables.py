@@ -58,6 +58,14 @@ def is_number(cell: Any) -> bool:
     return isinstance(cell, int | float | np.number) and not isinstance(cell, bool)
 
 
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def _names_one_of(row: Sequence[str], names: Sequence[str]) -> bool:
+    return not set(map(_plain, row)).isdisjoint(map(_plain, names))
+
+
 def _filled_width(row: Sequence[str]) -> int:
     return next((place for place in range(len(row), 0, -1) if row[place - 1].strip()), 0)
 
@@ -82,11 +90,26 @@ def _separator_fit(text: str, separator: str) -> int:
     return count if width > 1 else 0
 
 
-def _split_cells(path: Path) -> Iterator[list[str]]:
+def _separator(text: str, expected: Sequence[str]) -> str:
+    """The one that splits a header with an `expected` name into most cells, or else that fits the rows best."""
+    lines = list(islice(filter(str.strip, _lines(text)), 10)) if expected else []
+    headers = [
+        (row, each)
+        for line in lines
+        for each in _SEPARATORS.strip(" ")
+        if _names_one_of(row := next(_rows(line, each)), expected)
+    ]
+    if not headers:
+        return max(_SEPARATORS, key=lambda each: _separator_fit(text, each))
+    row, separator = max(headers, key=lambda header: len(header[0]))
+    return separator if len(row) > 1 else "\x1f"  # one column, whose texts may hold any of the others
+
+
+def _split_cells(path: Path, expected: Sequence[str]) -> Iterator[list[str]]:
     text = read_text(path)
     csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))  # the default refuses texts of 128 kB
     declared = re.match(r"sep=(.)[\r\n]", text)  # Excel's own hint
-    separator = declared[1] if declared else max(_SEPARATORS, key=lambda each: _separator_fit(text[: 2**20], each))
+    separator = declared[1] if declared else _separator(text[: 2**20], expected)
     # A last line that must come back as a row of its own, or a quotation mark has swallowed the end of the file.
     for number, (row, following) in enumerate(pairwise(chain(_rows(text, separator, "\0"), [None])), start=1):
         if following is None and row != ["\0"]:
@@ -109,15 +132,22 @@ def _is_header(row: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
     )
 
 
-def _frames(path: Path, cells: Iterable[list[str]]) -> Iterator[pd.DataFrame]:
+def _frames(path: Path, cells: Iterable[list[str]], expected: Sequence[str]) -> Iterator[pd.DataFrame]:
     rows = ((number, row) for number, row in enumerate(cells, start=1) if _filled_width(row))
     if not (start := list(islice(rows, 200))):
         return
     filled = [sum(bool(cell.strip()) for cell in row) * (not row[0].startswith("# ")) for _, row in start]
     usual = max(Counter(filled).items(), key=lambda pair: (pair[1], pair[0]))[0]
-    start = start[next((place for place, count in enumerate(filled) if count > usual / 2), 0) :]
+    wide = next((place for place, count in enumerate(filled) if count > usual / 2), 0)
+    named = [
+        place
+        for place, (_, row) in enumerate(start[:10])
+        if _names_one_of(row, expected)
+        and (max(filled[:place], default=0) < filled[place] or (max(filled) == 1 and place < 3))
+    ]
+    start = start[max(named, key=filled.__getitem__, default=wide) :]
     (first, top), width = start[0], len(start[0][1])
-    header = _is_header(top, [row for _, row in start[1:20]])
+    header = bool(named) or _is_header(top, [row for _, row in start[1:20]])
     names = [name.strip() for name in top] if header else [str(place) for place in range(width)]
     used = [place for place in range(width) if any(row[place : place + 1] not in ([], [""]) for _, row in start)]
     body = chain(start[header:], rows)
@@ -163,8 +193,11 @@ def _parquet_frames(path: Path) -> Iterator[pd.DataFrame]:
         yield table.iloc[first : first + 4096]
 
 
-def table_chunks(path: Path | str) -> Iterator[pd.DataFrame]:
-    """Read a CSV, TSV, Excel (its first sheet), Parquet or JSON Lines file, some thousands of rows at a time."""
+def table_chunks(path: Path | str, expected: Sequence[str] = ()) -> Iterator[pd.DataFrame]:
+    """Read a CSV, TSV, Excel (its first sheet), Parquet or JSON Lines file, some thousands of rows at a time.
+
+    A row near the top that holds one of the `expected` column names is taken as the header.
+    """
     path = Path(path)
     suffix = check_choice(path.suffix.lower(), f"kind of table ({path})", TABLE_SUFFIXES)
     if suffix in (".jsonl", ".ndjson"):
@@ -174,9 +207,11 @@ def table_chunks(path: Path | str) -> Iterator[pd.DataFrame]:
     elif suffix == ".xlsx":
         if not zipfile.is_zipfile(path):
             raise ValueError(f"{path} is not an Excel workbook. Save it as one, or as CSV.")
-        frames = _frames(path, pd.read_excel(path, header=None, dtype=str, na_filter=False).to_numpy().tolist())
+        frames = _frames(
+            path, pd.read_excel(path, header=None, dtype=str, na_filter=False).to_numpy().tolist(), expected
+        )
     else:
-        frames = _frames(path, _split_cells(path))
+        frames = _frames(path, _split_cells(path, expected), expected)
     if (first := next(frames, None)) is None:
         raise ValueError(f"{path} has no rows of data.")
     if repeated := [name for name, count in Counter(first.columns).items() if count > 1]:
@@ -186,9 +221,9 @@ def table_chunks(path: Path | str) -> Iterator[pd.DataFrame]:
         yield frame
 
 
-def read_table(path: Path | str) -> pd.DataFrame:
+def read_table(path: Path | str, expected: Sequence[str] = ()) -> pd.DataFrame:
     """The whole of `table_chunks`."""
-    return pd.concat(table_chunks(path))
+    return pd.concat(table_chunks(path, expected))
 
 
 # %% ../../nbs/api/data/tables.ipynb #d7b85480
@@ -200,10 +235,6 @@ USUAL_NAMES = {
     "subclass": ("subclass", "subclasses", "subcategory", "sublabel"),
     "relevant": ("relevant", "relevant id", "relevant ids"),
 }
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def find_column(table: pd.DataFrame, names: Sequence[str]) -> str | None:
@@ -254,10 +285,19 @@ def label_column(table: pd.DataFrame, column: str) -> Array:
 
 
 # %% ../../nbs/api/data/tables.ipynb #6ebcadfe
-def to_safe_csv(table: pd.DataFrame) -> str:
-    """`table` as CSV, without its index."""
+def to_safe_csv(table: pd.DataFrame, *, for_excel: bool = False) -> str:
+    """`table` as CSV, without its index. `for_excel` adds the mark that it needs to see UTF-8, and rounds nothing."""
 
     def defuse(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
+        risky = isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) and not is_number(cell)
+        return f"'{cell}" if risky else cell
 
-    return str(table.map(defuse).rename(columns=defuse).to_csv(index=False, float_format="%.6g", lineterminator="\n"))
+    safe = table.apply(
+        lambda column: (
+            column
+            if column.dtype.kind in "biuf"
+            else pd.Series(map(defuse, column), column.index, dtype=object if for_excel else None)
+        )
+    )
+    options = {"lineterminator": "\r\n"} if for_excel else {"lineterminator": "\n", "float_format": "%.6g"}
+    return "\N{BYTE ORDER MARK}" * for_excel + str(safe.rename(columns=defuse).to_csv(index=False, **options))

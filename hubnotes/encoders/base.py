@@ -81,6 +81,8 @@ class Encoder(nn.Module):
     """Subclass this to give a module its own preparation of the items, or its own recipe."""
 
     recipe = Recipe()
+    # If set, a processor embeds batches of about this many tokens, one on each core. They then stay in its cache.
+    cpu_batch_tokens: int | None = None
 
     def prepare(self, items: Any) -> Inputs:
         """Bytes with 3 or 4 axes are served as images; any other array of numbers as it is."""

@@ -17,11 +17,14 @@ __all__ = ["DEFAULT_MARGINS", "CrossEntropyLoss", "TripletLoss"]
 
 # %% ../../nbs/api/encoders/losses.ipynb #e13aebee
 class CrossEntropyLoss(nn.Module):
-    """Cross-entropy on a linear head. `chance` is the loss of always guessing by the classes' shares."""
+    """Cross-entropy on a linear head or, with no `dim`, on a model's own log-probabilities.
 
-    def __init__(self, dim: int, class_counts: Tensor) -> None:
+    `chance` is the loss of always guessing by the classes' shares.
+    """
+
+    def __init__(self, dim: int | None, class_counts: Tensor) -> None:
         super().__init__()
-        self.head = nn.Linear(dim, len(class_counts))
+        self.head = nn.Identity() if dim is None else nn.Linear(dim, len(class_counts))
         self.chance = float(torch.special.entr(class_counts / class_counts.sum()).sum())
 
     def forward(self, vectors: Tensor, labels: Tensor) -> Tensor:

@@ -81,6 +81,7 @@ class PretrainedEncoder(Encoder):
     """
 
     recipe = Recipe("adam", learning_rate=5e-5, batch_size=32, head_dropout=0.1)
+    cpu_batch_tokens = 768
 
     def __init__(
         self,
@@ -108,7 +109,15 @@ class PretrainedEncoder(Encoder):
 
     def prepare(self, items: Any) -> Inputs:
         texts = [self.prefix + text for text in as_texts(items, "texts")]
-        return TokenInputs(self.tokenizer(texts, truncation=True, max_length=self.max_tokens)["input_ids"])
+        return TokenInputs(
+            self.tokenizer(
+                texts,
+                truncation=True,
+                max_length=self.max_tokens,
+                return_attention_mask=False,
+                return_token_type_ids=False,
+            )["input_ids"]
+        )
 
     def forward(self, tokens: Tensor) -> Tensor:
         real = tokens >= 0

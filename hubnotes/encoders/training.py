@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,13 +27,14 @@ from hubnotes.data.checks import (
     check_positive,
 )
 
-from ..runtime.devices import pick_device, seeded
-from ..runtime.work import progress_bar, slices
+from ..runtime.devices import one_thread_each, pick_device, seeded
+from ..runtime.work import map_threads, progress_bar, slices
 from .base import Inputs, Recipe, as_encoder
 from .losses import DEFAULT_MARGINS, CrossEntropyLoss, TripletLoss
 
 # %% auto #0
 __all__ = [
+    "MARGINAL",
     "CollapseWarning",
     "DivergenceError",
     "Module",
@@ -43,8 +45,10 @@ __all__ = [
     "train",
 ]
 
-
 # %% ../../nbs/api/encoders/training.ipynb #7515853d
+MARGINAL = "marginal"  # in place of a loss: the module gives log-probabilities itself, and needs no head
+
+
 @dataclass(frozen=True)
 class TrainingPlan:
     """Every setting of one training, checked and filled in. Cross-entropy has no metric or margin."""
@@ -109,7 +113,7 @@ class CollapseWarning(UserWarning):
 def _make_loss(plan: TrainingPlan, dim: int, classes: torch.Tensor) -> CrossEntropyLoss | TripletLoss:
     if plan.metric is not None and plan.margin is not None:
         return TripletLoss(plan.metric, plan.margin)
-    return CrossEntropyLoss(dim, torch.bincount(classes))
+    return CrossEntropyLoss(None if plan.loss == MARGINAL else dim, torch.bincount(classes))
 
 
 def _make_optimizer(plan: TrainingPlan, weights: list[nn.Parameter]) -> torch.optim.Optimizer:
@@ -224,6 +228,14 @@ def train(
 
 
 # %% ../../nbs/api/encoders/training.ipynb #14cdf12d
+def _batches_of_tokens(order: Array, lengths: Array, tokens: int) -> list[Array]:
+    batches, start = [], 0
+    while start < len(order):
+        batches.append(order[start : start + max(1, tokens // lengths[order[start]])])
+        start += len(batches[-1])
+    return batches
+
+
 def embed(
     encoder: nn.Module | str | Path,
     items: Any,
@@ -250,16 +262,30 @@ def embed(
     inputs = wrapped.prepare(items)
     size = wrapped.recipe.batch_size if batch_size is None else check_count(batch_size, "batch_size")
     order = np.arange(len(inputs)) if inputs.lengths is None else np.argsort(-inputs.lengths, kind="stable")
+    batches, spread = [order[part] for part in slices(len(order), size)], False
+    if target.type == "cpu" and batch_size is None and wrapped.cpu_batch_tokens and inputs.lengths is not None:
+        batches = _batches_of_tokens(order, inputs.lengths, wrapped.cpu_batch_tokens)
+        spread = len(batches) > 2 * torch.get_num_threads()
     modes = {layer: layer.training for layer in wrapped.modules()}
     try:
-        with torch.no_grad(), wrapped.to(target).specialised(inputs, training=False) as model:
+        with (
+            wrapped.to(target).specialised(inputs, training=False) as model,
+            one_thread_each() if spread else nullcontext(),
+        ):
             model.eval()
-            for part in progress_bar(slices(len(order), size), label="embedding", show=progress):
-                batch = model(inputs.batch(order[part]).to(target)).float().cpu().numpy()
-                if part.start == 0:
-                    vectors = np.empty((len(order), batch.shape[1]), dtype=np.float32)
-                vectors[order[part]] = batch
+
+            @torch.no_grad()
+            def run(rows: Array) -> Array:
+                return np.array(model(inputs.batch(rows).to(target)).float().cpu().numpy())
+
+            if spread:
+                parts = map_threads(run, batches, label="embedding" * progress)
+            else:
+                parts = [run(rows) for rows in progress_bar(batches, label="embedding", show=progress)]
     finally:
         for layer, training in modes.items():
             layer.training = training
+    vectors = np.empty((len(order), parts[0].shape[1]), dtype=np.float32)
+    while parts:
+        vectors[batches.pop()] = parts.pop()
     return vectors

@@ -11,16 +11,29 @@ import dataclasses
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from ..data.checks import LOSSES, METRICS, check_choice, check_count, check_metric, check_positive
+from ..data.dataset import Dataset
 from ..data.download import data_home, shipped
+from ..data.own import load_dataset
+from ..data.public import PUBLIC_DATASETS
+from ..runtime.cluster import map_cluster
 
 # %% auto #0
-__all__ = ["PROFILES", "Settings", "check_injected", "notebook_settings", "read_settings"]
+__all__ = [
+    "PROFILES",
+    "Settings",
+    "check_injected",
+    "load_datasets",
+    "notebook_settings",
+    "read_settings",
+    "setting_for",
+]
 
 # %% ../../nbs/api/experiments/profiles.ipynb #a970667a
 PROFILES = ("quick", "cpu", "paper")
@@ -47,8 +60,22 @@ class Settings:
     glove_words: int | None = None  # only the most frequent
     image_size: int = 224  # the longest side at which your own pictures are read
     gallery_share: float = 0.1  # for small_gallery
+    labelled: Any = (1600,)  # how many texts keep their label
+    default_encoder: Any = None  # of the default classifier; None for its own choice
+    max_tokens: Any = None  # of a text, for the default classifier
+    retriever: str = "facebook/contriever"  # of the paper's model
+    reader: str = "google-bert/bert-base-uncased"  # likewise
+    documents: int = 5  # that the paper's model retrieves
+    pair_tokens: int = 256  # of a text and a document together, in the paper's model
+    paper_seeds: Any = (0,)  # of the paper's model; `seeds` are those of the default classifier
+    sizes: tuple[Any, ...] = (0, 1, 3, "all")  # of the corpus, as multiples of the labelled texts
+    paper_sizes: tuple[Any, ...] = (0, 3)  # likewise, for the paper's model
+    rated: str = "default"  # whose evidence is shown and rated: "default" or "paper"
+    sheets: tuple[str, ...] = ()  # filled rating sheets
+    sts: bool = True  # whether to score the STS Benchmark, which is downloaded
     show: tuple[str, ...] | None = None  # the data sets whose pictures and texts may be shown; None for all
     device: str | None = None
+    scheduler: Any = None  # a Dask address or client
     store: str | None = None  # the folder of finished trainings
     out: str = "runs"  # the folder for results.csv
 
@@ -60,18 +87,35 @@ class Settings:
             check_choice(loss, "loss", LOSSES)
         for metric in self.metrics:
             check_metric(metric)
-        for seeds in self.seeds.values() if isinstance(self.seeds, dict) else [self.seeds]:
-            for seed in seeds:
-                check_count(seed, "Each of seeds", minimum=0)
+        for name in ("seeds", "paper_seeds", "labelled"):
+            value = getattr(self, name)
+            for numbers in value.values() if isinstance(value, dict) else [value]:
+                for number in numbers:
+                    check_count(number, f"Each of {name}", minimum=2 if name == "labelled" else 0)
         for name in ("epochs", "batch_size", "learning_rate", "margin"):
             value = getattr(self, name)
             for each in value.values() if isinstance(value, dict) else [value]:
                 if each is not None:
                     (check_count if name in ("epochs", "batch_size") else check_positive)(each, name)
-        check_count(self.image_size, "image_size")
+        for size in (*self.sizes, *self.paper_sizes):
+            if size not in (0, "all"):
+                check_positive(size, "Each size other than 0 and all")
+        for name in ("image_size", "documents", "pair_tokens"):
+            check_count(getattr(self, name), name)
         check_positive(self.gallery_share, "gallery_share", at_most=1)
-        if not isinstance(self.merge, bool):
-            raise TypeError(f"merge must be true or false, but is {self.merge!r}.")
+        check_choice(self.rated, "model to rate", ("default", "paper"))
+        for name in ("merge", "sts"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be true or false, but is {getattr(self, name)!r}.")
+
+    @cached_property
+    def run_device(self) -> str:
+        """`device`, or the best one that this machine has or, with a scheduler, a worker."""
+        from hubnotes.runtime.devices import pick_device
+
+        if self.scheduler is None:
+            return str(pick_device(self.device))
+        return str(dict(map_cluster(pick_device, [self.device], self.scheduler))[0])
 
     @property
     def store_folder(self) -> Path:
@@ -80,8 +124,10 @@ class Settings:
 
 
 # %% ../../nbs/api/experiments/profiles.ipynb #a48e964c
-_LISTS = ("datasets", "losses", "metrics", "seeds", "show")
-_VERBATIM = ("encoder", "text_encoder", "sentence_encoder", "device", "store", "out")
+_NUMBER_LISTS = ("seeds", "paper_seeds", "labelled", "sizes", "paper_sizes")
+_LISTS = ("datasets", "losses", "metrics", "show", "sheets", *_NUMBER_LISTS)
+_BUILDS_ON = dict.fromkeys(("corpus_size", "few_labels", "evidence"), "retrieval")
+_VERBATIM = ("encoder", "text_encoder", "sentence_encoder", "retriever", "reader", "device", "store", "out")
 
 
 def _number(value: Any) -> Any:
@@ -94,6 +140,8 @@ def _number(value: Any) -> Any:
 
 
 def _parse(name: str, value: Any) -> Any:
+    if name == "scheduler":
+        return value
     if name in _VERBATIM:
         return value if callable(value) else str(value)
     if name in _LISTS and isinstance(value, str) and not value.lstrip().startswith(("[", "{")):
@@ -105,12 +153,12 @@ def _parse(name: str, value: Any) -> Any:
             raise ValueError(f'Cannot read {name} = {value!r}. Write a list as "[a, b]".') from error
     if name not in _LISTS:
         return _number(value)
-    if name == "seeds" and isinstance(value, dict):
+    if name in ("seeds", "paper_seeds", "labelled") and isinstance(value, dict):
         return {key: _parse(name, seeds) for key, seeds in value.items()}
     entries = value if isinstance(value, list | tuple | range) else [value]
     if any(isinstance(entry, list | dict) for entry in entries):
         raise ValueError(f"{name} must be a flat list, but is {value!r}. Put quotes around a name that holds : or [.")
-    return tuple(dict.fromkeys(map(_number, entries) if name == "seeds" else entries))
+    return tuple(dict.fromkeys(map(_number, entries) if name in _NUMBER_LISTS else entries))
 
 
 def read_settings(experiment: str, profile: str = "quick", **parameters: Any) -> Settings:
@@ -118,8 +166,8 @@ def read_settings(experiment: str, profile: str = "quick", **parameters: Any) ->
     profiles = configparser.ConfigParser(interpolation=None)
     profiles.read_string(shipped("settings.ini").read_text(encoding="utf-8"))
     values: dict[str, Any] = {"out": f"runs/{experiment}", **profiles[check_choice(profile, "profile", PROFILES)]}
-    if profiles.has_section(section := f"{profile}.{experiment}"):
-        values |= profiles[section]
+    for section in (f"{profile}.{_BUILDS_ON.get(experiment)}", f"{profile}.{experiment}"):
+        values |= profiles[section] if profiles.has_section(section) else {}
     values |= {name: value for name, value in parameters.items() if value is not None}
     known = [field.name for field in dataclasses.fields(Settings)]
     return Settings(
@@ -128,6 +176,26 @@ def read_settings(experiment: str, profile: str = "quick", **parameters: Any) ->
 
 
 # %% ../../nbs/api/experiments/profiles.ipynb #98cc4966
+def load_datasets(settings: Settings) -> list[Dataset]:
+    """All the data sets, read before any work starts so that a bad one, or a misspelt name, fails at once."""
+    datasets = [load_dataset(source, image_size=settings.image_size) for source in settings.datasets]
+    if len({dataset.name for dataset in datasets}) < len(datasets):
+        raise ValueError(f"Two data sets share a name: {[dataset.name for dataset in datasets]}. Rename one.")
+    keys = [*(dataset.name for dataset in datasets), *PUBLIC_DATASETS, "images", "texts", "features", "other"]
+    for name, value in vars(settings).items():
+        for key in value if isinstance(value, dict) else ():
+            check_choice(key, f"data set in {name}", keys)
+    return datasets
+
+
+def setting_for(value: Any, dataset: Dataset) -> Any:
+    """A setting's value for this data set."""
+    if not isinstance(value, dict):
+        return value
+    return next((value[key] for key in (dataset.name, dataset.kind, "other") if key in value), None)
+
+
+# %% ../../nbs/api/experiments/profiles.ipynb #f1a0f9dc
 def _assigned_names(cell: str) -> list[str]:
     return re.findall(r"^(\w+) = ", cell, flags=re.MULTILINE)
 

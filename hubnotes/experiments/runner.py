@@ -101,4 +101,9 @@ def run_notebook(name: str, parameters: Mapping[str, Any], *, out: Path | str | 
         exporter.from_notebook_node(notebook, {"metadata": {"name": source.stem}})[0],
     )
     shown = [output for cell in notebook.cells if "summary" in cell.metadata.get("tags", []) for output in cell.outputs]
-    return Outcome("\n\n".join(output.data["text/plain"] for output in shown if "data" in output), page)
+    return Outcome(
+        "\n\n".join(
+            output.data["text/plain"] for output in shown if "data" in output and "image/png" not in output.data
+        ),
+        page,
+    )

@@ -7,20 +7,24 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from filelock import FileLock
 
 from ..data.checks import Array
+from ..runtime.cluster import map_cluster
 from ..runtime.files import load_arrays, save_arrays
 
 # %% auto #0
-__all__ = ["Entry"]
+__all__ = ["Compute", "Entry", "fill_from_cluster"]
 
 # %% ../../nbs/api/experiments/store.ipynb #e70b3eac
 _FORMAT = "hubnotes run"
+Compute: TypeAlias = Callable[[], tuple[dict[str, Array], dict[str, Any]]]
 
 
 class Entry:
@@ -31,7 +35,7 @@ class Entry:
         self.key = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:24]
         self.path = folder / f"{self.key}.npz"
 
-    def ensure(self, compute: Callable[[], tuple[dict[str, Array], dict[str, Any]]]) -> dict[str, Any]:
+    def ensure(self, compute: Compute) -> dict[str, Any]:
         """The entry's facts. If it is missing, `compute` gives its arrays and facts first."""
         if not self.path.exists():
             self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -47,3 +51,18 @@ class Entry:
         with load_arrays(self.path, kind=_FORMAT, version=1) as (arrays, _):
             array: Array = arrays[name]
             return array
+
+
+def fill_from_cluster(jobs: Iterable[tuple[Entry, Compute]], scheduler: Any) -> None:
+    """Compute the missing entries on Dask workers, and store each one here as it arrives."""
+    sent: list[Entry] = []
+
+    def missing() -> Iterator[Compute]:
+        for entry, compute in jobs:
+            if not entry.path.exists() and all(entry.key != other.key for other in sent):
+                sent.append(entry)
+                yield compute
+
+    for number, outcome in map_cluster(operator.call, missing(), scheduler):
+        sent[number].ensure(lambda: outcome)  # noqa: B023 (called at once)
+        print(f"Working on the cluster: run {number + 1} is stored", file=sys.stderr)

@@ -6,14 +6,12 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import pkgutil
 import sys
 import time
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -21,20 +19,20 @@ import torch
 from torch import nn
 
 from .. import __version__
-from ..data.checks import Array, check_choice
+from ..data.checks import Array, check_device
 from ..data.dataset import Dataset
-from ..data.own import load_dataset
-from ..data.public import PUBLIC_DATASETS, load_glove
+from ..data.public import load_glove
 from ..encoders.base import as_encoder
+from ..encoders.fingerprint import encoder_fingerprint
 from ..encoders.text_cnn import TextCNN
 from ..encoders.training import DivergenceError, TrainingPlan, embed, follow_plan, plan_training
 from ..explain.plausibility import merge_classes
-from ..runtime.devices import pick_device, seeded
-from .profiles import Settings
-from .store import Entry
+from ..runtime.devices import seeded
+from .profiles import Settings, load_datasets, setting_for
+from .store import Compute, Entry, fill_from_cluster
 
 # %% auto #0
-__all__ = ["FROZEN", "METHOD_VERSION", "Training", "encoder_fingerprint", "run_training", "trainings"]
+__all__ = ["FROZEN", "METHOD_VERSION", "Training", "trainings"]
 
 
 # %% ../../nbs/api/experiments/trainings.ipynb #0378a25a
@@ -67,34 +65,6 @@ def _build_encoder(dataset: Dataset, settings: Settings, seed: int) -> nn.Module
 METHOD_VERSION = 1
 
 
-def _code_text(code: CodeType) -> str:
-    constants = [_code_text(each) if isinstance(each, CodeType) else repr(each) for each in code.co_consts]
-    return f"{code.co_code.hex()} {code.co_names} {constants}"
-
-
-def encoder_fingerprint(encoder: nn.Module) -> str:
-    """A hash that changes with anything that the encoder computes by."""
-    digest = hashlib.sha256()
-    for layer in encoder.modules():
-        plain = {
-            name: value
-            for name, value in vars(layer).items()
-            if isinstance(value, int | float | str | tuple | list | dict)
-            and not name.startswith("_")
-            and name != "training"
-        }
-        digest.update(
-            f"{type(layer).__name__} {plain} {[each.requires_grad for each in layer.parameters(False)]}".encode()
-        )
-        for kind in type(layer).__mro__:
-            if kind.__module__.partition(".")[0] not in ("torch", "torchvision", "transformers", "hubnotes"):
-                methods = [each.__code__ for each in vars(kind).values() if hasattr(each, "__code__")]
-                digest.update(" ".join(map(_code_text, methods)).encode())
-    for weights in encoder.state_dict().values():
-        digest.update(weights.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
 # %% ../../nbs/api/experiments/trainings.ipynb #b75caf01
 @dataclass(frozen=True, eq=False)
 class Training:
@@ -111,12 +81,6 @@ class Training:
     def vectors(self) -> Array:
         """The vectors of all of the data set's items."""
         return self.entry.array("vectors")
-
-
-def _setting_for(value: Any, dataset: Dataset) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return next((value[key] for key in (dataset.name, dataset.kind, "other") if key in value), None)
 
 
 def _main_classes(dataset: Dataset, settings: Settings, seed: int) -> Array:
@@ -138,28 +102,28 @@ def _plan(
 
         return PretrainedEncoder(settings.sentence_encoder, role="query", max_tokens=128), None
     encoder = _build_encoder(dataset, settings, seed)
-    chosen = {
-        name: _setting_for(getattr(settings, name), dataset) for name in ("batch_size", "learning_rate", "margin")
-    }
-    epochs = _setting_for(settings.epochs, dataset) or Settings.epochs
+    chosen = {name: setting_for(getattr(settings, name), dataset) for name in ("batch_size", "learning_rate", "margin")}
+    epochs = setting_for(settings.epochs, dataset) or Settings.epochs
     return encoder, plan_training(
         as_encoder(encoder).recipe, loss=loss, metric=metric, epochs=epochs, seed=seed, **chosen
     )
 
 
-def run_training(dataset: Dataset, settings: Settings, loss: str, metrics: tuple[str, ...], seed: int) -> Training:
-    """Fetch this training from the store, or run it and store it. The triplet loss takes a single metric."""
+def _prepare(
+    dataset: Dataset, settings: Settings, loss: str, metrics: tuple[str, ...], seed: int
+) -> tuple[Training, Compute]:
+    """A training that still lacks its outcome, and the function that computes that."""
     classes = _main_classes(dataset, settings, seed)
     queries, gallery = map(
         np.sort, np.split(np.random.default_rng([seed, 1]).permutation(len(dataset)), [len(dataset) // 10])
     )
-    (encoder, plan), device = _plan(dataset, settings, loss, metrics[0], seed), pick_device(settings.device).type
+    (encoder, plan), device = _plan(dataset, settings, loss, metrics[0], seed), settings.run_device
     recipe = {
         "method": METHOD_VERSION,
         "data": dataset.fingerprint,
         "merge": settings.merge,
         "encoder": encoder_fingerprint(encoder),
-        "device": device,
+        "device": check_device(device),
         **(dataclasses.asdict(plan) if plan else {"seed": seed}),
     }
 
@@ -170,11 +134,9 @@ def run_training(dataset: Dataset, settings: Settings, loss: str, metrics: tuple
             file=sys.stderr,
         )
         try:
-            if plan and not follow_plan(
-                encoder, dataset.items[gallery], classes[gallery], plan, device=settings.device
-            ):
+            if plan and not follow_plan(encoder, dataset.items[gallery], classes[gallery], plan, device=device):
                 status = "collapsed"
-            arrays["vectors"] = embed(encoder, dataset.items, device=settings.device)
+            arrays["vectors"] = embed(encoder, dataset.items, device=device)
         except DivergenceError as error:  # one such run must not stop the grid; its row says what happened
             status = "diverged"
             warnings.warn(str(error), stacklevel=1)
@@ -186,7 +148,6 @@ def run_training(dataset: Dataset, settings: Settings, loss: str, metrics: tuple
             "version": __version__,
         }
 
-    entry = Entry(settings.store_folder, recipe)
     facts = {
         "dataset": dataset.name,
         "loss": loss,
@@ -203,28 +164,28 @@ def run_training(dataset: Dataset, settings: Settings, loss: str, metrics: tuple
             for name in ("epochs", "batch_size", "optimizer", "learning_rate", "margin", "device")
         },
         "profile": settings.profile,
-        **entry.ensure(compute),
-        "training": entry.key,
     }
-    return Training(dataset, classes, gallery, queries, metrics, entry, facts)
+    return Training(dataset, classes, gallery, queries, metrics, Entry(settings.store_folder, recipe), facts), compute
 
 
 def trainings(settings: Settings, *, frozen: bool = False) -> Iterator[Training]:
-    """Every training that `settings` asks for and, with `frozen`, the sentence encoder's space of each text data set.
-
-    All data sets are read first, so that a bad one fails at once.
-    """
-    datasets = [load_dataset(source, image_size=settings.image_size) for source in settings.datasets]
-    if len({dataset.name for dataset in datasets}) < len(datasets):
-        raise ValueError(f"Two data sets share a name: {[dataset.name for dataset in datasets]}. Rename one.")
-    keys = [*(dataset.name for dataset in datasets), *PUBLIC_DATASETS, "images", "texts", "features", "other"]
-    for name, value in vars(settings).items():
-        for key in value if isinstance(value, dict) else ():
-            check_choice(key, f"data set in {name}", keys)
+    """Every training that `settings` asks for, stored or run now; with `frozen`, the sentence encoder's too."""
+    datasets = load_datasets(settings)
     for dataset in datasets:
         _main_classes(dataset, settings, seed=0)
-    for dataset in datasets:
-        for seed in _setting_for(settings.seeds, dataset) or Settings.seeds:
-            for loss in [*settings.losses, *[FROZEN] * (frozen and dataset.kind == "texts")]:
-                for metrics in [(metric,) for metric in settings.metrics] if loss == "triplet" else [settings.metrics]:
-                    yield run_training(dataset, settings, loss, metrics, seed)
+
+    def prepared() -> Iterator[tuple[Training, Compute]]:
+        for dataset in datasets:
+            for seed in setting_for(settings.seeds, dataset) or Settings.seeds:
+                for loss in [*settings.losses, *[FROZEN] * (frozen and dataset.kind == "texts")]:
+                    for metrics in (
+                        [(metric,) for metric in settings.metrics] if loss == "triplet" else [settings.metrics]
+                    ):
+                        yield _prepare(dataset, settings, loss, metrics, seed)
+
+    if settings.scheduler is not None:
+        fill_from_cluster(((training.entry, compute) for training, compute in prepared()), settings.scheduler)
+    for training, compute in prepared():
+        yield dataclasses.replace(
+            training, facts=training.facts | training.entry.ensure(compute) | {"training": training.entry.key}
+        )

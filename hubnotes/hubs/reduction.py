@@ -11,6 +11,7 @@ from typing import ClassVar, TypeAlias
 import numpy as np
 
 from ..data.checks import Array, Metric, Vectors, check_count, check_positive
+from ..search.backend import Backend
 from ..search.exact import ExactSearch
 from ..search.score import Best, Rows, Score
 
@@ -44,6 +45,7 @@ class Space:
     metric: Metric
     bank: Vectors | None = None
     bank_rows: Array | None = None
+    backend: Backend = field(default_factory=Backend)
     _searches: dict[tuple[Metric, int], Best] = field(default_factory=dict, repr=False)
 
     def rows(self, metric: Metric) -> Rows:
@@ -72,7 +74,7 @@ class Space:
         if known is None or known.items.shape[1] < k:
             bank, own = self.bank_sample(metric, size)
             wanted = min(max(k, 20), len(bank) - (self.bank is None))  # 20 serves every method's default
-            known = ExactSearch(bank, Score.of(metric, len(bank))).search(self.rows(metric), wanted, own)
+            known = self.backend.exact(bank, Score.of(metric, len(bank))).search(self.rows(metric), wanted, own)
             self._searches[metric, size] = known
         return Best(known.scores[:, :k], known.items[:, :k])
 
@@ -119,10 +121,10 @@ class Reduction:
         """T, applied to gallery rows and queries alike."""
         return vectors
 
-    def searcher(self, state: State, gallery: Rows, metric: Metric) -> ExactSearch:
+    def searcher(self, state: State, gallery: Rows, metric: Metric, backend: Backend) -> ExactSearch:
         """The search over the transformed gallery: under the reduced score, and under the plain one."""
         reduced = Score.of(metric, len(gallery), scale=state.get("scale", 1.0), offset=state.get("offset", 0.0))
-        return ExactSearch(gallery, reduced, *([Score.of(metric, len(gallery))] if self.uses_query_neighbors else []))
+        return backend(gallery, reduced, *([Score.of(metric, len(gallery))] if self.uses_query_neighbors else []))
 
     @property
     def uses_query_neighbors(self) -> bool:

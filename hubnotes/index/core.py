@@ -25,6 +25,7 @@ from hubnotes.data.checks import (
 from ..hubs.catalogue import REDUCTIONS, as_reduction
 from ..hubs.reduction import Reduction, Space
 from ..runtime.files import load_arrays, save_arrays
+from ..search.backend import Backend
 from ..search.neighbors import Neighbors
 from .fitted import Fitted
 
@@ -52,17 +53,24 @@ def check_k(k: int, n_gallery: int, *, leave_one_out: bool) -> int:
     return int(k)
 
 
-def _space(gallery: Vectors, metric: str, bank: Any) -> Space:
+def _space(gallery: Vectors, metric: str, bank: Any, backend: Backend) -> Space:
     bank = None if bank is None else as_queries(bank, "bank", gallery, allow_empty=False)
     same_form = bank is not None and bank.shape == gallery.shape and is_sparse(bank) == is_sparse(gallery)
     # With the gallery passed as its own bank, each item must still be left out of its own statistics.
-    return Space(gallery, check_metric(metric), None if same_form and not (bank != gallery).sum() else bank)
+    return Space(
+        gallery, check_metric(metric), None if same_form and not (bank != gallery).sum() else bank, backend=backend
+    )
 
 
 def _search(fitted: Fitted, queries: Vectors | None, k: int, ids: Array | None = None) -> Neighbors:
     best = fitted.search_own(k) if queries is None else fitted.search(queries, k)
     return Neighbors(
-        best.items, best.scores, n_gallery=len(fitted.gallery), gallery_ids=ids, leave_one_out=queries is None
+        best.items,
+        best.scores,
+        n_gallery=len(fitted.gallery),
+        gallery_ids=ids,
+        leave_one_out=queries is None,
+        recall=fitted.searcher.recall,
     )
 
 
@@ -75,16 +83,25 @@ def knn(
     metric: str = "cosine",
     reduction: str | Reduction | None = None,
     bank: Any = None,
+    device: str | None = None,
+    approximate: bool | float = False,
+    scheduler: Any = None,
 ) -> Neighbors:
     """The `k` nearest rows of `gallery`, shape (n, dim), for each row of `queries`, shape (m, dim).
 
     Without `queries`, each gallery row is searched among the others. `metric` is "euclidean", "cosine" or "dot".
     `reduction` is a name such as "csls" or an object such as `NICDM(k=7)`; `bank` holds typical queries for it.
+    `device` is "cpu" or "cuda". `approximate` is a recall to aim at (True for 0.95).
+    `scheduler` is a Dask address or client.
     """
     gallery = as_vectors(gallery, "gallery")
     queries = None if queries is None else as_queries(queries, "queries", gallery)
     k = check_k(k, gallery.shape[0], leave_one_out=queries is None)
-    return _search(Fitted(_space(gallery, metric, bank), as_reduction(reduction)), queries, k)
+    return _search(
+        Fitted(_space(gallery, metric, bank, Backend(device, approximate, scheduler)), as_reduction(reduction)),
+        queries,
+        k,
+    )
 
 
 # %% ../../nbs/api/index/core.ipynb #973d97ab
@@ -124,8 +141,11 @@ class Index:
         reduction: str | Reduction | None = None,
         bank: Any = None,
         ids: Any = None,
+        device: str | None = None,
+        approximate: bool | float = False,
     ) -> None:
-        space = _space(_private(gallery, as_vectors(gallery, "gallery")), metric, bank)
+        self._backend = Backend(device, approximate)
+        space = _space(_private(gallery, as_vectors(gallery, "gallery")), metric, bank, self._backend)
         self.metric, self.reduction = space.metric, as_reduction(reduction)
         self._bank = None if space.bank is None else _private(bank, space.bank)
         count = space.vectors.shape[0]
@@ -134,7 +154,7 @@ class Index:
 
     def _refit(self, vectors: Vectors, ids: Array, state: dict[str, Array] | None = None) -> None:
         # Fitted first, so that a failure leaves the index as it was.
-        self._fitted = Fitted(Space(vectors, self.metric, self._bank), self.reduction, state)
+        self._fitted = Fitted(Space(vectors, self.metric, self._bank, backend=self._backend), self.reduction, state)
         self._vectors, self.ids = vectors, ids
 
     def __len__(self) -> int:
@@ -195,17 +215,21 @@ class Index:
             "reduction": self.reduction.name,
             "settings": dataclasses.asdict(self.reduction),
             "next_id": self._next_id,
+            "approximate": self._backend.approximate
+            if isinstance(self._backend.approximate, bool)
+            else float(self._backend.approximate),
         }
         state = {f"state_{name}": array for name, array in self._fitted.state.items()}
         arrays = {"ids": self.ids, **_to_arrays("gallery", self._vectors), **_to_arrays("bank", self._bank), **state}
         save_arrays(path, arrays, settings, kind=_FORMAT, version=1)
 
     @classmethod
-    def load(cls, path: Path | str) -> Index:
+    def load(cls, path: Path | str, *, device: str | None = None) -> Index:
         """Read a file that `save` wrote. Nothing is fitted again."""
         index = cls.__new__(cls)
         with load_arrays(path, kind=_FORMAT, version=1) as (arrays, settings):
             index.metric, index._next_id = check_metric(settings["metric"]), settings["next_id"]
+            index._backend = Backend(device, settings.get("approximate", False))
             kinds: dict[str, type[Reduction]] = {Reduction.name: Reduction, **REDUCTIONS}
             index.reduction = kinds[settings["reduction"]](**settings["settings"])
             index._bank = _from_arrays("bank", arrays)

@@ -22,9 +22,13 @@ class Fitted:
 
     def __init__(self, space: Space, reduction: Reduction, state: State | None = None) -> None:
         self.reduction, self.metric = reduction, reduction.search_metric(space.metric)
+        if space.backend.approximate and not reduction.exportable:
+            raise ValueError(
+                f"{reduction.name} is no inner product and cannot be searched approximately. Try 'nicdm' or 'csls'."
+            )
         self.state = reduction.fit(space) if state is None else state
         self.gallery = self.prepare(space.vectors, "gallery")
-        self.searcher = reduction.searcher(self.state, self.gallery, self.metric)
+        self.searcher = reduction.searcher(self.state, self.gallery, self.metric, space.backend)
 
     def prepare(self, vectors: Vectors, name: str) -> Rows:
         """Transform and weigh vectors as the gallery was."""
@@ -34,9 +38,9 @@ class Fitted:
             name = f"After {self.reduction.name}, {name}"
         return Rows.of(moved, self.metric, name)
 
-    def search(self, queries: Vectors, k: int) -> Best:
-        """The k nearest items of each query."""
-        return self.reduction.search(self.state, self.searcher, self.prepare(queries, "queries"), k, None)
+    def search(self, queries: Vectors, k: int, own: Array | None = None) -> Best:
+        """The k nearest items of each query. Query i never gets item `own[i]`."""
+        return self.reduction.search(self.state, self.searcher, self.prepare(queries, "queries"), k, own)
 
     def search_own(self, k: int, rows: Array | None = None) -> Best:
         """The k nearest other items of some gallery rows, by default all."""

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import pandas as pd
 
 from hubnotes.data.checks import (
     Array,
+    Metric,
     Vectors,
     as_ids,
     as_labels,
@@ -28,8 +30,10 @@ from hubnotes.data.checks import (
 
 from ..hubs.catalogue import REDUCTIONS
 from ..hubs.measures import hubness
-from ..hubs.reduction import sample_rows
-from ..index.core import as_queries, check_k, knn
+from ..hubs.reduction import Reduction, Space, sample_rows
+from ..index.core import as_queries, check_k
+from ..index.fitted import Fitted
+from ..search.backend import Backend
 from ..search.neighbors import Neighbors
 from .causes import describe_items
 from .fixes import Trial, Truth, candidate_fixes, compare
@@ -100,15 +104,35 @@ def _relevant_rows(relevant: Any, gallery: Side, queries: Side) -> Array:
 _SMALLEST_BANK = 100
 
 
-def _trial(gallery: Side, queries: Side, k: int, sample_size: int, seed: int) -> tuple[Trial, Array]:
-    """The trial for the fixes, and the queries that it judges them on."""
+def _trial(
+    gallery: Side, queries: Side, asked: Array, k: int, sample_size: int, seed: int, backend: Backend
+) -> tuple[Trial, Array]:
+    """The trial for the fixes, and the places among the `asked` queries of those that it judges them on."""
     count = len(queries.rows)
     halve = queries is gallery or count >= 2 * _SMALLEST_BANK
-    judged = sample_rows(count, min(sample_size, count // 2 if halve else count), seed)
+    judged = sample_rows(len(asked), min(sample_size, count // 2 if halve else count), seed)
     if queries is gallery:
-        return Trial(gallery.vectors, k, own_rows=judged), judged
-    bank = queries.vectors[np.setdiff1d(np.arange(count), judged)] if halve else None
-    return Trial(gallery.vectors, k, queries.vectors[judged], bank=bank), judged
+        return Trial(gallery.vectors, k, own_rows=asked[judged], backend=backend), judged
+    bank = queries.vectors[np.setdiff1d(np.arange(count), asked[judged])] if halve else None
+    return Trial(gallery.vectors, k, queries.vectors[asked[judged]], bank=bank, backend=backend), judged
+
+
+def _search(gallery: Side, queries: Side, asked: Array, k: int, metric: Metric, backend: Backend) -> Neighbors:
+    fitted, whole = (
+        Fitted(Space(gallery.vectors, metric, backend=backend), Reduction()),
+        len(asked) == len(queries.rows),
+    )
+    if queries is gallery:
+        best = fitted.search_own(k, None if whole else asked)
+    else:
+        best = fitted.search(queries.vectors if whole else queries.vectors[asked], k)
+    return Neighbors(
+        best.items,
+        best.scores,
+        n_gallery=len(gallery.rows),
+        leave_one_out=whole and queries is gallery,
+        recall=fitted.searcher.recall,
+    )
 
 
 def audit(
@@ -128,15 +152,21 @@ def audit(
     relevant: Any = None,
     reductions: Sequence[str] = tuple(REDUCTIONS),
     sample_size: int = 4000,
+    max_queries: int | None = None,
     seed: int = 0,
+    device: str | None = None,
+    approximate: bool | float = False,
+    scheduler: Any = None,
 ) -> Report:
     """Find the hubs of `gallery` under `metric`, their likely cause, and the fix that measures best.
 
     `items` are texts, pictures or `Path`s of pictures to show. `labels` give accuracy, `subclasses` give IST, and
     `relevant` (for each query one id or several, or a dict by query id) gives recall and MRR. The `reductions` are
-    compared on at most `sample_size` queries.
+    compared on at most `sample_size` queries. With `max_queries`, the hubs too are found from a sample, and
+    `report.estimates` gives intervals. `device`, `approximate` and `scheduler` are those of `knn`; the fixes are always
+    compared exactly.
     """
-    checked_metric = check_metric(metric)
+    checked_metric, backend = check_metric(metric), Backend(device, approximate, scheduler)
     searched = _side(as_vectors(gallery, "gallery"), "gallery", metric, items, ids)
     asking = searched
     if queries is not None:
@@ -153,9 +183,11 @@ def audit(
         *_label_pair("subclasses", subclasses, query_subclasses, searched, asking),
         None if relevant is None else _relevant_rows(relevant, searched, asking),
     )
-    trial, judged = _trial(
-        searched, asking, k, check_count(sample_size, "sample_size"), check_count(seed, "seed", minimum=0)
+    n_queries, seed = len(asking.rows), check_count(seed, "seed", minimum=0)
+    asked = sample_rows(
+        n_queries, n_queries if max_queries is None else check_count(max_queries, "max_queries", minimum=100), seed + 1
     )
+    trial, judged = _trial(searched, asking, asked, k, check_count(sample_size, "sample_size"), seed, backend.exact)
     names = [reductions] if isinstance(reductions, str) else reductions
     present, *others = candidate_fixes(
         metric,
@@ -163,9 +195,11 @@ def audit(
         reductions=[check_choice(name, "reduction", REDUCTIONS) for name in names],
     )
 
-    neighbors = knn(searched.vectors, None if queries is None else asking.vectors, k=k, metric=metric)
+    neighbors = _search(searched, asking, asked, k, checked_metric, backend)
+    if len(asked) < n_queries:
+        asking, truth = replace(asking, vectors=asking.vectors[asked], rows=asking.rows[asked]), truth.of_queries(asked)
     measured = hubness(neighbors, None if truth.query_labels is None else truth.labels, truth.query_labels)
-    outcomes = {present: neighbors.indices[judged], **dict(trial.run(others))}
+    outcomes = {present: neighbors.indices[judged], **dict(trial.run([present, *others] if approximate else others))}
     found = {
         fix: Neighbors(each, n_gallery=neighbors.n_gallery)
         for fix, each in outcomes.items()
@@ -179,6 +213,7 @@ def audit(
         truth=truth,
         neighbors=neighbors,
         hubness=measured,
+        n_all_queries=n_queries,
         described=describe_items(searched.vectors, checked_metric, k),
         summary=summary,
         recommendation=recommendation,

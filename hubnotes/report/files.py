@@ -13,6 +13,7 @@ import numpy as np
 from ..data.checks import as_labels, as_vectors, check_choice, check_metric
 from ..data.collection import Collection, Columns, read_collection
 from ..data.tables import USUAL_NAMES, label_key
+from ..search.backend import Backend
 from .audit import audit
 from .report import Report
 
@@ -21,7 +22,9 @@ __all__ = ["audit_files"]
 
 
 # %% ../../nbs/api/report/files.ipynb #45717bae
-def _embed_missing(sides: dict[str, Collection], model: str | None, prefixes: dict[str, str | None]) -> None:
+def _embed_missing(
+    sides: dict[str, Collection], model: str | None, prefixes: dict[str, str | None], device: str | None
+) -> None:
     for role, side in sides.items():
         if side.vectors is not None:
             continue
@@ -38,7 +41,9 @@ def _embed_missing(sides: dict[str, Collection], model: str | None, prefixes: di
         else:
             from hubnotes.encoders.pretrained import PretrainedEncoder
 
-            side.vectors = embed(PretrainedEncoder(str(model), role=role, prefix=prefixes[role]), side.items)
+            side.vectors = embed(
+                PretrainedEncoder(str(model), role=role, prefix=prefixes[role]), side.items, device=device
+            )
 
 
 def _as_texts(labels: Any) -> Any:
@@ -62,6 +67,10 @@ def audit_files(
     model: str | None = None,
     query_prefix: str | None = None,
     document_prefix: str | None = None,
+    max_queries: int | None = None,
+    device: str | None = None,
+    approximate: bool | float = False,
+    scheduler: Any = None,
     **columns: str | None,
 ) -> Report:
     """Audit a file. `columns` are `vector_column`, `id_column`, `text_column`, `label_column` and so on."""
@@ -72,6 +81,7 @@ def audit_files(
     }
     if metric is not None:
         check_metric(metric)
+    Backend(device, approximate, scheduler)  # a bad setting fails before the files are read
     # Relevant items are listed beside the queries, and real queries often come without ids, texts or labels.
     gallery = read_collection(file, Columns(given, frozenset({"relevant"} if queries else ())), embed=bool(model))
     asking = Collection()
@@ -80,7 +90,7 @@ def audit_files(
     sides = {"document": gallery, "query": asking} if queries else {"document": gallery}
     if model and all(side.vectors is not None for side in sides.values()):
         raise ValueError(f"{file} already holds vectors, so there is nothing for --model to embed.")
-    _embed_missing(sides, model, {"document": document_prefix, "query": query_prefix})
+    _embed_missing(sides, model, {"document": document_prefix, "query": query_prefix}, None if scheduler else device)
     if gallery.dimensions and asking.dimensions and set(gallery.dimensions) == set(asking.dimensions):
         asking.vectors = asking.vectors[:, [asking.dimensions.index(name) for name in gallery.dimensions]]
     relevant = (asking if queries else gallery).relevant
@@ -102,4 +112,8 @@ def audit_files(
         subclasses=subclasses,
         query_subclasses=_spelt_like(asking.subclasses, subclasses),
         relevant=relevant,
+        max_queries=max_queries,
+        device=device,
+        approximate=approximate,
+        scheduler=scheduler,
     )

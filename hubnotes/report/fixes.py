@@ -6,11 +6,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import NormalDist
 
 import numpy as np
 import pandas as pd
+import psutil
 
 from ..data.checks import METRICS, Array, Vectors, check_metric, is_sparse
 from ..explain.plausibility import subclass_matches
@@ -20,6 +21,7 @@ from ..hubs.measures import hubness
 from ..hubs.reduction import Space
 from ..index.fitted import Fitted
 from ..runtime.work import progress_bar
+from ..search.backend import Backend
 from ..search.neighbors import Neighbors
 
 # %% auto #0
@@ -72,13 +74,16 @@ class Trial:
     queries: Vectors | None = None
     own_rows: Array | None = None
     bank: Vectors | None = None
+    backend: Backend = field(default_factory=Backend)
 
     def run(self, fixes: Sequence[Fix]) -> Iterator[tuple[Fix, Array | ValueError]]:
         """Each fix's neighbours, or the reason why it does not apply to these vectors."""
         bank_rows = None if self.own_rows is None else np.setdiff1d(np.arange(self.gallery.shape[0]), self.own_rows)
         spaces: dict[tuple[str, bool], Space] = {}
         for fix in progress_bar(fixes, label="comparing fixes"):
-            fresh = Space(self.gallery, check_metric(fix.metric), self.bank if fix.query_bank else None, bank_rows)
+            fresh = Space(
+                self.gallery, check_metric(fix.metric), self.bank if fix.query_bank else None, bank_rows, self.backend
+            )
             try:
                 yield fix, self._search(spaces.setdefault((fix.metric, fix.query_bank), fresh), fix)
             except ValueError as error:  # zero vectors under the cosine, or a sparse gallery too large to fill
@@ -88,6 +93,14 @@ class Trial:
         reduction = as_reduction(fix.reduction)
         if reduction.densifies and is_sparse(self.gallery) and np.prod(self.gallery.shape) > 2**24:
             raise ValueError(f"{reduction.name} would make this large sparse gallery dense.")
+        if (
+            reduction.densifies
+            and not is_sparse(self.gallery)
+            and self.gallery.nbytes > psutil.virtual_memory().available / 2
+        ):
+            raise ValueError(
+                f"{reduction.name} needs a copy of the gallery, for which there is too little free memory."
+            )
         fitted = Fitted(space, reduction)
         return (
             fitted.search_own(self.k, self.own_rows) if self.queries is None else fitted.search(self.queries, self.k)

@@ -30,11 +30,14 @@ __all__ = [
     "literal",
     "panels",
     "plot_by_seed",
+    "plot_conditions",
     "plot_counts",
     "plot_counts_against",
     "plot_fixes",
     "plot_hub",
+    "plot_means",
     "plot_points",
+    "plot_ratings",
 ]
 
 # %% ../../nbs/api/report/plots.ipynb #f216f5c3
@@ -174,6 +177,75 @@ def plot_by_seed(results: pd.DataFrame, value: str, *, by: str, ax: Axes | None 
         results, x="seed", y=value, hue=by, palette=[BLUE, RED, GREEN][: results[by].nunique()], errorbar=None, ax=ax
     )
     sns.move_legend(ax, "upper center", bbox_to_anchor=(0.5, -0.2), ncols=3, frameon=False)
+    return ax
+
+
+def plot_means(results: pd.DataFrame, x: str, y: str, *, by: str, ax: Axes | None = None) -> Axes:
+    """The mean of `y` and its standard error at each `x`, with a line for each level of `by` (at most three)."""
+    ax = _styled(ax)
+    levels = results[by].nunique()
+    sns.lineplot(
+        results,
+        x=x,
+        y=y,
+        hue=by,
+        style=by,
+        markers=["o", "s", "D"][:levels],
+        dashes=False,
+        palette=[BLUE, RED, GREEN][:levels],
+        errorbar="se",
+        err_style="bars",
+        ax=ax,
+    )
+    ticks = np.unique(results[x])
+    ax.set_xscale("symlog", linthresh=ticks[ticks > 0].min(initial=10**9), linscale=0.5)
+    ax.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
+    ax.set_xticks([], minor=True)
+    ax.autoscale(axis="x")
+    ax.legend(frameon=False, fontsize="small")
+    return ax
+
+
+def plot_conditions(results: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """Each `condition`'s accuracy: a small point for each run, and the mean with its standard error."""
+    ax, percent = _styled(ax), results.assign(accuracy=100 * results["accuracy"])
+    sns.stripplot(percent, x="accuracy", y="condition", color=GREY, alpha=0.5, size=4, jitter=False, ax=ax)
+    sns.pointplot(
+        percent,
+        x="accuracy",
+        y="condition",
+        color=BLUE,
+        errorbar="se",
+        linestyle="none",
+        marker="D",
+        markersize=4,
+        capsize=0.2,
+        err_kws={"linewidth": 1.2},
+        ax=ax,
+    )
+    ax.grid(axis="y", color="#eeeeee")
+    ax.set(xlabel="accuracy, %", ylabel="")
+    return ax
+
+
+def plot_ratings(scores: Any, ratings: Any, *, ranks: Any = None, ax: Axes | None = None) -> Axes:
+    """People's mean rating of each pair against the retriever's score, with the least-squares line."""
+    ax, pairs = _styled(ax), pd.DataFrame({"score": np.asarray(scores), "rating": np.asarray(ratings)})
+    if ranks is None:
+        sns.scatterplot(pairs, x="score", y="rating", color=BLUE, s=10, alpha=0.4, linewidth=0, ax=ax)
+    else:
+        sns.scatterplot(
+            pairs.assign(rank=np.asarray(ranks).astype(str)).iloc[np.argsort(ranks)],
+            x="score",
+            y="rating",
+            hue="rank",
+            style="rank",
+            palette="colorblind",
+            ax=ax,
+        )
+        ax.legend(title="rank", frameon=False, fontsize="small")
+    sns.regplot(pairs, x="score", y="rating", scatter=False, ci=None, color=GREY, ax=ax)
+    ax.set(xlabel="the retriever's score", ylabel="mean rating", ylim=(-0.2, 5.2))
     return ax
 
 

@@ -17,6 +17,7 @@ import pandas as pd
 
 from ..data.checks import Array, Metric, Vectors
 from ..hubs.measures import Hubness
+from ..hubs.sampling import estimate_hubness
 from ..runtime.files import write_text
 from ..search.neighbors import Neighbors
 from .fixes import QUALITIES, Fix, Truth
@@ -66,7 +67,7 @@ _NAMES = {"accuracy": "accuracy", "ist": "IST", "recall": "recall", "mrr": "MRR"
 class Report:
     """The result of `audit`.
 
-    `summary` has one row for each fix, measured on the `judged` queries; `hubness` is measured on all of them.
+    `summary` has one row for each fix, measured on the `judged` queries; `hubness` covers all that were searched.
     `recommendation` is None if nothing helps.
     """
 
@@ -76,6 +77,7 @@ class Report:
     truth: Truth
     neighbors: Neighbors
     hubness: Hubness
+    n_all_queries: int
     described: pd.DataFrame
     summary: pd.DataFrame
     recommendation: Fix | None
@@ -92,6 +94,15 @@ class Report:
         if measured.bad_counts is not None:
             table["bad_count"] = measured.bad_counts[places]
         return table.join(self.described.iloc[places].reset_index(drop=True))
+
+    @cached_property
+    def estimates(self) -> pd.DataFrame | None:
+        """If only a sample of the queries was searched: the skewness and hub share of all, with 95% intervals."""
+        return (
+            estimate_hubness(self.neighbors, n_queries=self.n_all_queries)
+            if len(self.neighbors) < self.n_all_queries
+            else None
+        )
 
     def captured(self, item: Any) -> pd.DataFrame:
         """The queries that retrieve the gallery item with this id, and at which rank."""
@@ -148,7 +159,7 @@ class Report:
             largest = self.described["copies"].max() + 1
             lines.append(f"{copies:,} gallery rows have exact copies; the largest group has {largest:,}.")
         for name, side in {"gallery": self.gallery, "query": self.queries}.items():
-            if len(side.zero_ids) and (name == "gallery" or side is not self.gallery):
+            if len(side.zero_ids) and (name == "gallery" or side.ids is not self.gallery.ids):
                 left_out = " They have no cosine and were left out: drop them before you search." * (
                     self.metric == "cosine"
                 )
@@ -158,7 +169,19 @@ class Report:
             lines.append(
                 f"{len(self.skipped)} fixes could not be tried. For example: {next(iter(self.skipped.values()))}"
             )
-        if self.queries is self.gallery:
+        if self.estimates is not None:
+            skewness, share = self.estimates.to_numpy()
+            lines.append(
+                f"{len(self.neighbors):,} of {self.n_all_queries:,} queries were searched. Over all of them, with "
+                "95% intervals, the skewness would be {:.1f} ({:.1f} to {:.1f}), and these hubs would take {:.1%} "
+                "({:.1%} to {:.1%}) of the slots. More queries may reveal more hubs.".format(*skewness, *share)
+            )
+        if (self.neighbors.recall or 1) < 1:
+            lines.append(
+                f"The search was approximate, with a measured recall of {self.neighbors.recall:.1%}. "
+                "Its misses may add hubs."
+            )
+        if self.queries.ids is self.gallery.ids:
             lines.append(
                 "The gallery served as its own queries. Real queries may find other hubs: pass a sample of them."
             )
@@ -208,6 +231,8 @@ class Report:
                 "advice": self.advice,
                 "recommendation": fix and {**asdict(fix), "code": fix.code},
                 "hubness": records(self.hubness.to_frame())[0],
+                "recall": self.neighbors.recall,
+                "estimates": None if self.estimates is None else records(self.estimates.reset_index(names="measure")),
                 "hubs": records(self.hubs),
                 "n_judged": len(self.judged),
                 "summary": records(self.summary),

@@ -10,8 +10,10 @@ from contextlib import contextmanager
 
 import torch
 
+from ..data.checks import check_device
+
 # %% auto #0
-__all__ = ["pick_device", "seeded"]
+__all__ = ["one_thread_each", "pick_device", "seeded"]
 
 
 # %% ../../nbs/api/runtime/devices.ipynb #7f8ab38b
@@ -19,9 +21,7 @@ def pick_device(device: str | torch.device | None = None) -> torch.device:
     """The device that was asked for; by default CUDA if there is one, else the processor."""
     if device is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if str(device).partition(":")[0] not in ("cpu", "cuda"):
-        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', but is {device!r}.")
-    if str(device) != "cpu" and not torch.cuda.is_available():
+    if check_device(device) != "cpu" and not torch.cuda.is_available():
         raise ValueError(f"device is {device!r}, but torch finds no CUDA device. Use device='cpu'.")
     return torch.device(device)
 
@@ -36,3 +36,14 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
             with torch.cuda.device(gpu):
                 torch.cuda.manual_seed(seed)
         yield
+
+
+@contextmanager
+def one_thread_each() -> Iterator[None]:
+    """Inside the block torch starts no threads of its own, for callers that bring theirs."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

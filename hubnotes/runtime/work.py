@@ -17,7 +17,7 @@ from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
 
 # %% auto #0
-__all__ = ["Result", "Task", "map_threads", "progress_bar", "slices", "thread_count"]
+__all__ = ["Result", "Task", "even_slices", "map_threads", "progress_bar", "slices", "thread_count"]
 
 # %% ../../nbs/api/runtime/work.ipynb #cde16ed4
 Task = TypeVar("Task")
@@ -27,6 +27,12 @@ Result = TypeVar("Result")
 def slices(length: int, step: int) -> list[slice]:
     """Consecutive slices of at most `step` that cover `range(length)`."""
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+def even_slices(length: int, step: int, *, at_least: int = 1) -> list[slice]:
+    """Nearly equal slices of `range(length)`: at most `step` long, unless that leaves one below `at_least`."""
+    count = max(1, min(-(-length // max(step, 1)), length // at_least))
+    return [slice(length * number // count, length * (number + 1) // count) for number in range(count)]
 
 
 def progress_bar(steps: Iterable[Any] | None = None, *, label: str, total: int | None = None, show: bool = True) -> Any:

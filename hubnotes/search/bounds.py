@@ -10,43 +10,47 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from ..data.checks import Array, Metric
-from .int8 import MAX_CODE, MAX_RUN_LENGTH, RUN
-from .score import Score
+from ..data.checks import Array
+from .int8 import MAX_CODE, MAX_RUN_LENGTH, RUN, store_code
 
 # %% auto #0
 __all__ = [
     "CAUCHY",
+    "COSINE",
+    "DOT",
+    "EUCLIDEAN",
+    "INT8",
+    "M_ALONG_CENTRE",
+    "M_CODED_LENGTH",
+    "M_ERROR",
+    "M_LENGTH",
+    "M_STEP",
     "Q_CODED_LENGTH",
     "Q_CONSTANT",
     "Q_ERROR",
-    "Q_PRODUCT_SLACK",
     "Q_STEP",
+    "RAW",
     "SCALE",
     "SLACK",
     "STEP",
+    "TILE",
     "TRIANGLE",
-    "Coding",
+    "UNIT",
     "Units",
     "encode",
-    "item_terms",
-    "query_terms",
-    "read_only",
+    "fill_item_terms",
+    "fill_query_terms",
 ]
 
-
 # %% ../../nbs/api/search/bounds.ipynb #c4e5e31d
-class Coding(NamedTuple):
-    """What was measured while coding each centred row."""
+INT8, UNIT, RAW = range(3)
+# What is measured of each centred row, which is about step * code. The last is its dot product with the centre.
+M_STEP, M_LENGTH, M_CODED_LENGTH, M_ERROR, M_ALONG_CENTRE = range(5)
 
-    step: Array  # the row is about step * code
-    length: Array
-    coded_length: Array
-    error: Array
-    along_centre: Array  # the row's dot product with the centre
+_summing = njit(cache=True, nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+@_summing
 def _int8_step(row: Array) -> float:
     step = 0.0
     for half in range(2):
@@ -63,114 +67,127 @@ def _int8_step(row: Array) -> float:
     return max(float(np.sqrt(step)) / MAX_RUN_LENGTH, float(np.int64(largest).view(np.float64)) / MAX_CODE)
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
-def _encode(vectors: Array, weights: Array, centre: Array, whole: bool, codes: Array, measured: Array) -> None:
-    row = np.zeros(codes.shape[1])
-    for number in range(len(vectors)):
-        vector, code = vectors[number], codes[number]
-        _centre_row(vector, weights[number], centre, row)
-        squares = along_centre = coded_squares = error_squares = 0.0
-        for i in range(len(centre)):
-            squares += row[i] * row[i]
-            along_centre += row[i] * centre[i]
-        step = max(_int8_step(row) if whole else np.sqrt(squares), 1e-140)
-        inverse = 1 / step
-        for i in range(len(row)):
-            coded = np.rint(row[i] * inverse) if whole else np.float64(np.float32(row[i] * inverse))
-            code[i] = coded
-            coded_squares += coded * coded
-            error_squares += (row[i] * inverse - coded) ** 2
-        measured[0, number], measured[1, number], measured[4, number] = step, np.sqrt(squares), along_centre
-        measured[2, number], measured[3, number] = step * np.sqrt(coded_squares), step * np.sqrt(error_squares)
-
-
 @njit(cache=True, nogil=True, fastmath=False)  # the subtraction must come before any product
 def _centre_row(vector: Array, weight: float, centre: Array, row: Array) -> None:
     for i in range(len(centre)):
         row[i] = vector[i] * weight - centre[i]
 
 
-def read_only(array: Array) -> Array:
-    """A view that cannot be written to. numba would compile twice for arrays with and without that flag."""
-    view = np.ascontiguousarray(array).view()
-    view.flags.writeable = False
-    return view
+@_summing
+def encode(
+    vectors: Array, weights: Array, centre: Array, kind: int, panels: Array, floats: Array, measured: Array
+) -> None:
+    """Code `weights * vectors - centre` into `panels` (INT8) or `floats` (UNIT), and fill `measured`."""
+    dim, centre_squares = len(centre), 0.0
+    row, code = np.zeros(-(-dim // 4) * 4), np.zeros(-(-dim // 4) * 4, dtype=np.int32)
+    for i in range(dim):
+        centre_squares += centre[i] * centre[i]
+    for number in range(len(vectors)):
+        _centre_row(vectors[number], weights[number], centre, row)
+        squares = along_centre = coded_squares = error_squares = 0.0
+        for i in range(dim):
+            squares += row[i] * row[i]
+            along_centre += row[i] * centre[i]
+        step = weights[number] if kind == RAW else max(_int8_step(row) if kind == INT8 else np.sqrt(squares), 1e-140)
+        inverse = 1 / step
+        if kind == INT8:
+            for i in range(len(row)):
+                coded = np.rint(row[i] * inverse)
+                code[i] = np.int32(coded)
+                coded_squares += coded * coded
+                error_squares += (row[i] * inverse - coded) ** 2
+            store_code(code, panels, number)
+        elif kind == UNIT:
+            unit = floats[number]
+            for i in range(dim):
+                unit[i] = row[i] * inverse
+                coded_squares += np.float64(unit[i]) ** 2
+                error_squares += (row[i] * inverse - unit[i]) ** 2
+        else:
+            coded_squares = squares * inverse**2
+        out = measured[number]
+        out[M_STEP], out[M_LENGTH], out[M_ALONG_CENTRE] = step, np.sqrt(squares), along_centre
+        out[M_CODED_LENGTH] = step * np.sqrt(coded_squares)
+        # What float64 itself rounds away, here and in the final scores, counts as error too.
+        out[M_ERROR] = step * np.sqrt(error_squares) + (dim + 8) * 2.0**-51 * (
+            np.sqrt(squares) + np.sqrt(centre_squares)
+        )
 
 
-def encode(vectors: Array, weights: Array, centre: Array, *, int8: bool) -> tuple[Array, Coding]:
-    """Codes for `weights * vectors - centre`: int8 of shape (rows, 2, half), or float32 of shape (rows, dim)."""
-    count, dim = vectors.shape
-    codes = np.empty((count, -(-dim // 4) * 4 if int8 else dim), dtype=np.float32)
-    measured = np.empty((5, count))
-    _encode(read_only(vectors), np.ascontiguousarray(weights), centre, int8, codes, measured)
-    coding = Coding(*measured)
-    # What float64 itself rounds away, here and in the final scores, counts as error too.
-    coding.error[:] += (dim + 8) * 2.0**-51 * (coding.length + np.sqrt(centre @ centre))
-    return (codes.astype(np.int8).reshape(count, 2, -1) if int8 else codes), coding
-
-
-# %% ../../nbs/api/search/bounds.ipynb #81df538a
+# %% ../../nbs/api/search/bounds.ipynb #bedecf02
 SLACK = 2.0**-20
 _TRUSTED = 1e8  # times the typical length or scale
 
-# The rows of `item_terms`. Each bound has a constant and two rows of its own.
+# The rows of the items' terms. Each bound has a constant and two rows of its own.
 SCALE, STEP, CAUCHY, TRIANGLE = 0, 1, 2, 5
-# The columns of `query_terms`.
-Q_CONSTANT, Q_STEP, Q_ERROR, Q_CODED_LENGTH, Q_PRODUCT_SLACK = range(5)
+# The columns of the queries' terms.
+Q_CONSTANT, Q_STEP, Q_ERROR, Q_CODED_LENGTH = range(4)
+
+
+EUCLIDEAN, COSINE, DOT = range(3)
+TILE = 256  # items; their codes stay in the second-level cache, and their terms in the first
 
 
 class Units(NamedTuple):
-    """A typical centred length and a typical scale, and the relative error of a product of codes."""
+    """The metric, a typical centred length and scale, the relative error of a product of codes, and the centre."""
 
+    metric: int
     length: float
     scale: float
     product_error: float
-
-    @property
-    def score(self) -> float:
-        """What a bound of 1 stands for."""
-        return self.length**2 * self.scale
+    centre_length: float
+    dim: int
 
 
-def _lowered(term: Array) -> Array:
-    return term - SLACK * np.abs(term)
+_scalar = njit(cache=True, nogil=True, error_model="numpy", _nrt=False)
 
 
-def _along_centre(coding: Coding, centre: Array, *, with_centre: bool) -> Array:
-    """An upper bound on the centre's dot product with each row, centred or (`with_centre`) as it was."""
-    size = float(np.sqrt(centre @ centre))
-    rounding = (len(centre) + 8) * 2.0**-50 * size * (coding.length + size)
-    return np.asarray(coding.along_centre + with_centre * size**2 + rounding)
+@_scalar
+def _lowered(term: float) -> float:
+    return term - SLACK * abs(term)
 
 
-def item_terms(coding: Coding, score: Score, centre: Array, units: Units) -> Array:
-    """The gallery's side of both bounds, as float32 of shape (8, items)."""
-    with np.errstate(all="ignore"):
-        step, length, coded_length, error = (part / units.length for part in coding[:4])
-        scale = score.scale / units.scale * (0.5 if score.metric == "cosine" else 1)
-        offset = np.minimum(_lowered(score.offset / units.score), 1e30)
-        if score.metric == "dot":
-            factor, own = 1, -_along_centre(coding, centre, with_centre=False) / units.length**2
-        else:
-            factor, own = 2, length**2
-        cauchy = [
-            offset + scale * _lowered(own),
-            factor * scale * length,
-            factor * scale * (error + units.product_error * coded_length),
-        ]
-        terms = np.array([scale, factor * scale * step, *cauchy, offset, scale * coded_length**2, scale * error**2])
-        wild = ~((length < _TRUSTED) & (error < _TRUSTED) & (np.abs(own) < _TRUSTED**2))
-        wild |= (scale > _TRUSTED) | (scale < 1 / _TRUSTED)
-        terms[:, wild] = np.nan
-        return terms.astype(np.float32)
+@_scalar
+def _in_units(measured: Array, units: Units, with_centre: bool) -> tuple[float, float, float, float, float, bool]:
+    """One row's step, length, coded length and error; its own part of the score; and whether it is trusted."""
+    length, error, size = measured[M_LENGTH] / units.length, measured[M_ERROR] / units.length, units.centre_length
+    own = length**2
+    if units.metric == DOT:  # minus an upper bound on the centre's dot product with the row, centred or as it was
+        rounding = (units.dim + 8) * 2.0**-50 * size * (measured[M_LENGTH] + size)
+        own = -(measured[M_ALONG_CENTRE] + with_centre * size**2 + rounding) / units.length**2
+    trusted = length < _TRUSTED and error < _TRUSTED and abs(own) < _TRUSTED**2
+    return (
+        measured[M_STEP] / units.length,
+        length,
+        measured[M_CODED_LENGTH] / units.length,
+        error,
+        _lowered(own),
+        trusted,
+    )
 
 
-def query_terms(coding: Coding, metric: Metric, centre: Array, units: Units) -> Array:
-    """The queries' side of both bounds, shape (queries, 5)."""
-    with np.errstate(all="ignore"):
-        step, length, coded_length, error = (part / units.length for part in coding[:4])
-        own = -_along_centre(coding, centre, with_centre=True) / units.length**2 if metric == "dot" else length**2
-        slack = np.full(len(own), units.product_error)
-        terms = np.column_stack([_lowered(own), step, error * (1 + SLACK), coded_length, slack])
-        terms[~((length < _TRUSTED) & (error < _TRUSTED) & (np.abs(own) < _TRUSTED**2))] = np.nan
-        return terms
+@_scalar
+def fill_item_terms(measured: Array, scales: Array, offsets: Array, units: Units, terms: Array) -> None:
+    """The gallery's side of both bounds, as float32 of shape (tiles, 8, TILE)."""
+    factor = 1 if units.metric == DOT else 2
+    for item in range(len(measured)):
+        step, length, coded_length, error, own, trusted = _in_units(measured[item], units, False)
+        scale = scales[item] / units.scale * (0.5 if units.metric == COSINE else 1)
+        offset = min(_lowered(offsets[item] / (units.length**2 * units.scale)), 1e30)
+        if not (trusted and 1 / _TRUSTED < scale < _TRUSTED):
+            scale = np.nan
+        out = terms[item // TILE, :, item % TILE]
+        out[SCALE], out[STEP] = scale, factor * scale * step
+        out[CAUCHY], out[CAUCHY + 1] = offset + scale * own, factor * scale * length
+        out[CAUCHY + 2] = factor * scale * (error + units.product_error * coded_length)
+        out[TRIANGLE], out[TRIANGLE + 1], out[TRIANGLE + 2] = offset, scale * coded_length**2, scale * error**2
+
+
+@_scalar
+def fill_query_terms(measured: Array, units: Units, terms: Array) -> None:
+    """The queries' side of both bounds, shape (queries, 4)."""
+    for query in range(len(measured)):
+        step, _, coded_length, error, own, trusted = _in_units(measured[query], units, True)
+        out = terms[query]
+        out[Q_CONSTANT], out[Q_ERROR], out[Q_CODED_LENGTH] = own, error * (1 + SLACK), coded_length
+        out[Q_STEP] = step if trusted else np.nan

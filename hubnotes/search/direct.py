@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ..data.checks import Array, Metric, Vectors, is_sparse, squared_norms
-from ..runtime.work import Result, map_threads, slices
+from ..runtime.work import Result, even_slices, map_threads, slices
 from .score import COSINE_NOISE, Best, Rows, Score, round_score
 
 # %% auto #0
@@ -52,21 +52,24 @@ def _estimate_base(block: Vectors, tile: Vectors, block_squares: Array, tile_squ
     return base
 
 
-def _base_tiles(
-    gallery: Rows, block: Vectors, metric: Metric, centre: Array | None
+def _score_tiles(
+    gallery: Rows, block: Vectors, score: Score, centre: Array | None
 ) -> Iterator[tuple[slice, Array, Array]]:
-    """For each tile of the gallery: its rows, the estimated base scores of `block`, and a bound on their error."""
-    block = _centred(block, centre)
+    """For each tile of the gallery: its rows, the estimated scores of `block`, and each query's error bound."""
+    block, metric, plain = _centred(block, centre), score.metric, score.is_plain
     block_squares = squared_norms(block)
     precision = (block.shape[1] + 2**14) * 2.0**-51  # the sum's rounding, and that of `round_score`
     for part in slices(len(gallery), min(_rows_per_tile(gallery.vectors), max(1, _TILE // block.shape[0]))):
         tile = _centred(gallery.weighted(part), centre)
         squares = squared_norms(tile)
-        if metric == "dot":
-            error = precision * np.sqrt(block_squares)[:, None] * np.sqrt(squares)
-        else:
-            error = precision * block_squares[:, None] + (precision * squares + COSINE_NOISE * (metric == "cosine"))
-        yield part, _estimate_base(block, tile, block_squares, squares, metric), error
+        estimate = _estimate_base(block, tile, block_squares, squares, metric)
+        size = np.sqrt(block_squares) * np.sqrt(squares.max()) if metric == "dot" else block_squares + squares.max()
+        error = precision * size + COSINE_NOISE * (metric == "cosine")
+        if not plain:
+            estimate *= score.scale[part]
+            estimate += score.offset[part]
+            error = error * score.scale[part].max() + np.abs(score.offset[part]).max() * 2.0**-38
+        yield part, estimate, error
 
 
 # %% ../../nbs/api/search/direct.ipynb #5287e550
@@ -114,30 +117,35 @@ def _keep_best(best: Best, query: Array, scores: Array, items: Array) -> Best:
     return Best(scores[kept], items[kept])
 
 
+def _above_kth(estimate: Array, k: int) -> Array:
+    """For each row a value that k of its entries do not exceed: the k-th smallest minimum of groups of columns."""
+    groups = min(max(8 * k, 64), estimate.shape[1])
+    minima = estimate[:, : estimate.shape[1] // groups * groups].reshape(len(estimate), -1, groups).min(axis=1)
+    return np.partition(minima, k - 1, axis=1)[:, k - 1]
+
+
 def direct_search(gallery: Rows, score: Score, queries: Rows, k: int, own: Array) -> Best:
     """The k best items of each query. Query i never gets item `own[i]`."""
     centre = _centre_for_products(gallery, score.metric)
-    plain = not score.offset.any() and (score.scale == 1).all()
 
     def search(rows: slice) -> Best:
         block = queries.stored_like(gallery, rows)
         best = Best(np.full((block.shape[0], k), np.inf), np.full((block.shape[0], k), -1))
-        for part, estimate, error in _base_tiles(gallery, block, score.metric, centre):
-            if not plain:
-                estimate = estimate * score.scale[part] + score.offset[part]
-                error = error * score.scale[part] + np.abs(score.offset[part]) * 2.0**-38
+        for part, estimate, error in _score_tiles(gallery, block, score, centre):
             inside = np.flatnonzero((own[rows] >= part.start) & (own[rows] < part.stop))
-            estimate[inside, own[rows][inside] - part.start] = np.nan  # sorts last, and fails every comparison
+            estimate[inside, own[rows][inside] - part.start] = np.inf
             threshold = best.scores[:, -1]
             if estimate.shape[1] > k and np.isinf(threshold).any():
-                threshold = np.minimum(threshold, np.partition(estimate + error, k - 1, axis=1)[:, k - 1])
-            query, items = np.divmod(np.flatnonzero(estimate - error <= threshold[:, None]), estimate.shape[1])
+                threshold = np.minimum(threshold, _above_kth(estimate, k) + error)
+            query, items = np.divmod(
+                np.flatnonzero(estimate < np.nextafter(threshold + error, np.inf)[:, None]), estimate.shape[1]
+            )
             items += part.start
             base = np.empty(len(items))
-            for pairs in slices(len(items), _rows_per_tile(gallery.vectors) // 8 + 1):
+            for pairs in slices(len(items), _rows_per_tile(gallery.vectors) // (1 if is_sparse(block) else 32) + 1):
                 base[pairs] = _paired_base(block[query[pairs]], gallery.weighted(items[pairs]), score.metric)
             best = _keep_best(best, query, round_score(base * score.scale[items] + score.offset[items]), items)
         return best
 
-    found = map_threads(search, slices(len(queries), min(256, _rows_per_tile(gallery.vectors))), label="searching")
+    found = map_threads(search, even_slices(len(queries), min(256, _rows_per_tile(gallery.vectors))), label="searching")
     return Best(*map(np.concatenate, zip(*found, strict=True)))

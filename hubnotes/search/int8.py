@@ -5,12 +5,14 @@
 # %% ../../nbs/api/search/int8.ipynb #5cf4af31
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import njit, types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
@@ -26,10 +28,13 @@ __all__ = [
     "PANEL",
     "RUN",
     "Instructions",
+    "aligned_zeros",
+    "as_queries",
     "find_instructions",
     "multiply_panel",
-    "pack_items",
-    "pack_queries",
+    "new_panels",
+    "store_code",
+    "tight_loop",
 ]
 
 # %% ../../nbs/api/search/int8.ipynb #e32febef
@@ -60,28 +65,47 @@ PANEL = 2 * (INSTRUCTIONS.lanes if INSTRUCTIONS else 8)  # items multiplied at o
 
 
 # %% ../../nbs/api/search/int8.ipynb #1927890a
-def _words(codes: Array, multiple: int) -> Array:
-    """Codes of shape (rows, 2, half) as words of shape (rows rounded up to `multiple`, half / 2)."""
-    pairs = codes.view(np.uint16)
-    words = np.zeros((-(-len(codes) // multiple) * multiple, pairs.shape[2], 2), dtype=np.uint16)
-    words[: len(codes), :, 0], words[: len(codes), :, 1] = pairs[:, 0], pairs[:, 1]
-    return words.view(np.int32)[..., 0]
+def aligned_zeros(shape: tuple[int, ...], dtype: type[np.int32 | np.float32]) -> Array:
+    """Zeros that start on a cache line, so that no vector load straddles two."""
+    size = math.prod(shape)
+    room = np.zeros(size + 16, dtype=dtype)
+    return room[-room.ctypes.data % 64 // 4 :][:size].reshape(shape)
 
 
-def pack_items(codes: Array) -> Array:
-    """Gallery codes as panels, shape (panels, words, PANEL)."""
-    words = _words(codes.view(np.uint8) + np.uint8(MAX_CODE), PANEL)
-    return words.reshape(-1, PANEL, words.shape[1]).transpose(0, 2, 1)
+def new_panels(count: int, dim: int) -> Array:
+    """Room for the codes of `count` rows, shape (panels, words, PANEL)."""
+    return aligned_zeros((-(-count // PANEL), -(-dim // 4), PANEL), np.int32)
 
 
-def pack_queries(codes: Array) -> tuple[Array, Array]:
-    """Query codes as words, shape (groups, words, GROUP), and the sums' first values, shape (groups, runs, GROUP)."""
-    sums = -MAX_CODE * np.add.reduceat(codes, np.arange(0, codes.shape[2], RUN), axis=2, dtype=np.int32)
-    wide = INSTRUCTIONS is not None and INSTRUCTIONS.vnni
-    starts = sums.sum(axis=1, dtype=np.int32) if wide else (sums[:, 0] & 0xFFFF) | (sums[:, 1] << 16)
-    words = _words(codes, GROUP)
-    starts = np.concatenate([starts, np.zeros((len(words) - len(starts), starts.shape[1]), dtype=np.int32)])
-    words, starts = (part.reshape(-1, GROUP, part.shape[1]).transpose(0, 2, 1).copy() for part in (words, starts))
+@njit(cache=True, nogil=True, _nrt=False)
+def store_code(code: Array, panels: Array, row: int) -> None:
+    """Put one row's code, whole numbers of a length that 4 divides, in its panel."""
+    width = panels.shape[2]
+    words, first, second = panels[row // width], code[: len(code) // 2], code[len(code) // 2 :]
+    lane = np.uint64(row % width)
+    for word in range(len(words)):
+        signed = first[2 * word] + (first[2 * word + 1] << 8) + (second[2 * word] << 16) + (second[2 * word + 1] << 24)
+        words[word, lane] = signed + MAX_CODE * 0x01010101
+
+
+@njit(cache=True, nogil=True)
+def as_queries(panels: Array, first: int, count: int, wide: bool) -> tuple[Array, Array]:
+    """Some rows as signed words, (groups, words, GROUP), and their sums' first values, (groups, runs, GROUP)."""
+    groups, (_, n_words, width) = -(-count // GROUP), panels.shape
+    words = np.zeros((groups, n_words, GROUP), dtype=np.int32)
+    starts = np.zeros((groups, -(-n_words // (RUN // 2)), GROUP), dtype=np.int32)
+    for row in range(count):
+        stored, group, member = panels[(first + row) // width, :, (first + row) % width], row // GROUP, row % GROUP
+        for run in range(starts.shape[1]):
+            low = high = 0
+            for word in range(run * RUN // 2, min((run + 1) * RUN // 2, n_words)):
+                packed = int(np.int64(stored[word]))
+                low += (packed & 255) + (packed >> 8 & 255) - 2 * MAX_CODE
+                high += (packed >> 16 & 255) + (packed >> 24 & 255) - 2 * MAX_CODE
+                # Each byte moves to x + 128, which cannot carry, and then loses its top bit.
+                words[group, word, member] = (packed + (128 - MAX_CODE) * 0x01010101) ^ 0x80808080
+            low, high = -MAX_CODE * low, -MAX_CODE * high
+            starts[group, run, member] = low + high if wide else (low & 0xFFFF) | (high << 16)
     return words, starts
 
 
@@ -89,6 +113,23 @@ def pack_queries(codes: Array) -> tuple[Array, Array]:
 def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+@contextmanager
+def tight_loop(builder: Any, first: Any, stop: Any) -> Iterator[Any]:
+    """A loop that runs at least once and is not unrolled, which would push running sums out of the registers."""
+    before, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    index = builder.phi(first.type)
+    index.add_incoming(first, before)
+    yield index
+    index.add_incoming(following := builder.add(index, first.type(1)), builder.block)
+    hint = builder.module.add_metadata([ir.MetaDataString(builder.module, "llvm.loop.unroll.disable")])
+    loop = ir.MDValue(builder.module, [], name=str(len(builder.module.metadata)))
+    loop.operands = (loop, hint)  # LLVM wants a loop's metadata to begin with itself
+    builder.cbranch(builder.icmp_signed("<", following, stop), body, after).set_metadata("llvm.loop", loop)
+    builder.position_at_end(after)
 
 
 def _operations(builder: Any, use: Instructions) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -131,19 +172,15 @@ def _emit_product(builder: Any, use: Instructions, query: Any, starts: Any, pane
     cells = [(member, half) for member in range(GROUP) for half in range(2)]
     sums, totals = ({cell: cgutils.alloca_once_value(builder, register(None)) for cell in cells} for _ in range(2))
     steps = builder.extract_value(query.shape, 0)
-    with cgutils.for_range(builder, builder.extract_value(starts.shape, 0)) as run:
+    with tight_loop(builder, size(0), builder.extract_value(starts.shape, 0)) as run:
         for member, half in cells:
-            builder.store(broadcast(starts, run.index, member), sums[member, half])
-        first = builder.mul(run.index, size(RUN // 2))
+            builder.store(broadcast(starts, run, member), sums[member, half])
+        first = builder.mul(run, size(RUN // 2))
         stop = builder.add(first, size(RUN // 2))
-        with cgutils.for_range(
-            builder, builder.select(builder.icmp_signed("<", stop, steps), stop, steps), first
-        ) as step:
-            items = [load_items(step.index, half) for half in range(2)]
+        with tight_loop(builder, first, builder.select(builder.icmp_signed("<", stop, steps), stop, steps)) as step:
+            items = [load_items(step, half) for half in range(2)]
             for member, half in cells:
-                added = add_products(
-                    builder.load(sums[member, half]), items[half], broadcast(query, step.index, member)
-                )
+                added = add_products(builder.load(sums[member, half]), items[half], broadcast(query, step, member))
                 builder.store(added, sums[member, half])
         for cell in cells:
             builder.store(builder.add(builder.load(totals[cell]), widen(builder.load(sums[cell]))), totals[cell])

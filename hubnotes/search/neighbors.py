@@ -25,13 +25,14 @@ def _as_indices(value: Any, n_gallery: int) -> Array:
         raise ValueError(f"indices must have shape (queries, k), but has shape {indices.shape}.")
     if indices.dtype.kind not in "iu":
         raise TypeError(f"indices must be row numbers, but its type is {indices.dtype}. Are these the distances?")
-    if len(outside := np.argwhere((indices < 0) | (indices >= n_gallery))):
+    if indices.size and not 0 <= indices.min() <= indices.max() < n_gallery:
+        outside = np.argwhere((indices < 0) | (indices >= n_gallery))
         row, found = outside[0, 0], indices[tuple(outside[0])]
         remedy = "The index found too few neighbours: lower k or drop the row." if found < 0 else "Check n_gallery."
         raise ValueError(f"indices row {row} holds {found}, outside 0 to {n_gallery - 1}. {remedy}")
     ordered = np.sort(indices, axis=1)
-    if len(repeats := np.flatnonzero((ordered[:, 1:] == ordered[:, :-1]).any(axis=1))):
-        raise ValueError(f"indices row {repeats[0]} lists one item twice. Keep each neighbour once.")
+    if (repeats := ordered[:, 1:] == ordered[:, :-1]).any():
+        raise ValueError(f"indices row {repeats.any(axis=1).argmax()} lists one item twice. Keep each neighbour once.")
     return indices.astype(np.int64, copy=False)
 
 
@@ -39,7 +40,8 @@ class Neighbors:
     """`indices` and `distances` of shape (queries, k), nearest first, over a gallery of `n_gallery` rows.
 
     `ids` are the neighbours under the names in `gallery_ids`; without names they are the indices.
-    `leave_one_out` says that query i is gallery row i.
+    `leave_one_out` says that query i is gallery row i. `recall` is the measured share of the true neighbours after an
+    approximate search, else None.
     """
 
     def __init__(
@@ -50,11 +52,12 @@ class Neighbors:
         n_gallery: int,
         gallery_ids: Array | None = None,
         leave_one_out: bool = False,
+        recall: float | None = None,
     ) -> None:
         self.n_gallery = check_count(n_gallery, "n_gallery")
         self.indices = _as_indices(indices, self.n_gallery)
         self.distances: Any = None if distances is None else to_numpy(distances, "distances")
-        self.gallery_ids, self.leave_one_out = gallery_ids, leave_one_out
+        self.gallery_ids, self.leave_one_out, self.recall = gallery_ids, leave_one_out, recall
         if self.distances is not None and self.distances.shape != self.indices.shape:
             raise ValueError(f"distances has shape {self.distances.shape}, but indices has {self.indices.shape}.")
 
@@ -82,6 +85,7 @@ class Neighbors:
             n_gallery=self.n_gallery,
             gallery_ids=self.gallery_ids,
             leave_one_out=self.leave_one_out,
+            recall=self.recall,
         )
 
     def to_frame(self) -> pd.DataFrame:
@@ -93,7 +97,8 @@ class Neighbors:
         return table if self.distances is None else table.assign(distance=self.distances.ravel())
 
     def __repr__(self) -> str:
-        return f"Neighbors({len(self):,} queries, k={self.k}, gallery of {self.n_gallery:,})"
+        recall = "" if self.recall is None else f", measured recall {self.recall:.3f}"
+        return f"Neighbors({len(self):,} queries, k={self.k}, gallery of {self.n_gallery:,}{recall})"
 
     def _repr_html_(self) -> str:
         import pandas as pd

@@ -8,45 +8,60 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.extending import intrinsic
 
 from hubnotes.search.bounds import (
     CAUCHY,
+    COSINE,
+    DOT,
     Q_CODED_LENGTH,
     Q_CONSTANT,
     Q_ERROR,
-    Q_PRODUCT_SLACK,
     Q_STEP,
     SCALE,
     SLACK,
     STEP,
+    TILE,
     TRIANGLE,
+    Units,
+    fill_query_terms,
 )
 
 from ..data.checks import Array
-from .int8 import GROUP, PANEL, multiply_panel
+from .int8 import GROUP, PANEL, aligned_zeros, multiply_panel
 from .score import COSINE_NOISE, round_score
 
 # %% auto #0
 __all__ = [
-    "COSINE",
-    "DOT",
-    "EUCLIDEAN",
-    "TILE",
     "Block",
     "Gallery",
+    "Scratch",
     "finish",
     "new_block",
+    "new_scratch",
     "scan_int8",
     "scan_products",
+    "score_candidates",
+    "start",
 ]
 
 # %% ../../nbs/api/search/scan.ipynb #0896cb28
-TILE = 256  # items; their codes stay in the second-level cache, and their terms in the first
-EUCLIDEAN, COSINE, DOT = range(3)
-
 # numba's reference counting would cost more than these functions' own work, and they allocate nothing.
-_compiled = njit(cache=True, nogil=True, fastmath={"contract"}, error_model="numpy", _nrt=False, forceinline=True)
+_OPTIONS: dict[str, Any] = {
+    "cache": True,
+    "nogil": True,
+    "fastmath": {"contract"},
+    "error_model": "numpy",
+    "_nrt": False,
+}
+_compiled = njit(**_OPTIONS, no_cfunc_wrapper=True)
+# Entry points for Python would take most of the time to compile, so only the functions that Python calls get one.
+_inner = njit(**_OPTIONS, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_inlined = njit(**_OPTIONS, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
 
 
 class Gallery(NamedTuple):
@@ -57,45 +72,42 @@ class Gallery(NamedTuple):
     scale: Array
     offset: Array
     terms: Array  # (tiles, 8, TILE)
-    metric: int
-    length_unit: float
-    score_unit: float
+    units: Units
 
 
 class Block(NamedTuple):
     """A block of queries and the state of their searches, one row a query."""
 
-    vectors: Array  # weighted, float64
+    vectors: Array
+    weights: Array
     own: Array  # the item that the query must not get, or -1
     terms: Array
     best_scores: Array  # a heap, worst first
     best_items: Array
-    test: Array  # float32: the threshold, the bound in use, and the query's four factors in it
+    limits: Array  # float32: the k-th best score, which a lower bound must pass for the item to be dropped
+    test: Array  # float32: the bound in use, and the query's four factors in it
     waiting_bounds: Array
     waiting_items: Array
     waiting: Array  # how many
     rescored: Array  # how many
-    flags: Array  # scratch: the items of one tile that pass
-    flag_words: Array  # the flags, eight at a time
 
 
-def new_block(vectors: Array, own: Array, terms: Array, k: int) -> Block:
-    """The state before the first tile."""
-    count, room = len(vectors), 512 + 8 * k
-    flags = np.zeros(TILE, dtype=np.uint8)
+def new_block(vectors: Array, weights: Array, own: Array, k: int, room: int) -> Block:
+    """Room for the state, with `room` waiting items a query. `start` fills it."""
+    count = len(vectors)
     return Block(
-        vectors=vectors,
-        own=own,
-        terms=terms,
-        best_scores=np.full((count, k), np.inf),
-        best_items=np.full((count, k), -1),
-        test=np.empty((count, 6), dtype=np.float32),
+        vectors,
+        weights,
+        own,
+        terms=np.empty((count, 4)),
+        best_scores=np.empty((count, k)),
+        best_items=np.empty((count, k), dtype=np.int64),
+        limits=np.zeros(count + TILE, dtype=np.float32),
+        test=np.empty((count, 5), dtype=np.float32),
         waiting_bounds=np.empty((count, room), dtype=np.float32),
-        waiting_items=np.empty((count, room), dtype=np.int64),
+        waiting_items=np.empty((count, room), dtype=np.uint32),
         waiting=np.zeros(count, dtype=np.int64),
         rescored=np.zeros(count, dtype=np.int64),
-        flags=flags,
-        flag_words=flags.view(np.uint64),
     )
 
 
@@ -104,37 +116,37 @@ _round_score = njit(cache=True, fastmath=False)(round_score)
 
 
 @njit(cache=True, nogil=True, fastmath=False, _nrt=False)  # no reordering may come before the subtraction
-def _difference(query: float, item: float, weight: float) -> float:
-    return query - item * weight
+def _difference(query: float, query_weight: float, item: float, item_weight: float) -> float:
+    return query * query_weight - item * item_weight
 
 
 @njit(cache=True, nogil=True, fastmath={"reassoc", "contract"}, _nrt=False)
-def _exact_base(query: Array, item: Array, weight: float, metric: int) -> float:
+def _exact_base(query: Array, query_weight: float, item: Array, item_weight: float, metric: int) -> float:
     total = 0.0
     if metric == DOT:
         for i in range(len(item)):
-            total -= query[i] * item[i]
+            total -= np.float64(query[i]) * item[i]
         return total
     for i in range(len(item)):
-        total += _difference(query[i], item[i], weight) ** 2
+        total += _difference(query[i], query_weight, item[i], item_weight) ** 2
     if metric == COSINE:
         return total / 2 if total >= 2 * COSINE_NOISE else 0.0
     return total
 
 
-@_compiled
+@_inlined
 def _worse(score: float, item: int, other_score: float, other_item: int) -> bool:
-    return score > other_score or (score == other_score and item > other_item)
+    return (score > other_score) | ((score == other_score) & (item > other_item))
 
 
-@_compiled
+@_inlined
 def _replace_worst(scores: Array, items: Array, size: int, score: float, item: int) -> None:
     """Put an entry at the top of a heap of `size`, and let it sink."""
     place = 0
     while 2 * place + 1 < size:
         child = 2 * place + 1
-        if child + 1 < size and _worse(scores[child + 1], items[child + 1], scores[child], items[child]):
-            child += 1
+        right = min(child + 1, size - 1)
+        child += _worse(scores[right], items[right], scores[child], items[child])
         if not _worse(scores[child], items[child], score, item):
             break
         scores[place], items[place] = scores[child], items[child]
@@ -142,19 +154,18 @@ def _replace_worst(scores: Array, items: Array, size: int, score: float, item: i
     scores[place], items[place] = score, item
 
 
-@_compiled
+@_inlined
 def _update_test(gallery: Gallery, block: Block, query: int) -> None:
-    """Set the threshold to the k-th best score, and choose the bound that is tighter at that distance."""
-    score, item = block.best_scores[query, 0], block.best_items[query, 0]
+    """Set the limit to the k-th best score, and choose the bound that is tighter at that distance."""
+    score, item, units = block.best_scores[query, 0], block.best_items[query, 0], gallery.units
     test, terms = block.test[query], block.terms[query]
-    threshold = score / gallery.score_unit
-    test[0] = threshold + SLACK * abs(threshold) + 1e-18
+    limit = score / (units.length**2 * units.scale)
+    block.limits[query] = limit + SLACK * abs(limit) + 1e-18
     # Until k items are found the score is infinite, so it does not matter that `item` is -1.
-    base = (score - gallery.offset[item]) / gallery.scale[item] * (2 if gallery.metric == COSINE else 1)
-    distance = np.sqrt(max(base, 0.0)) / gallery.length_unit
+    excess = (score - gallery.offset[item]) * (2 if units.metric == COSINE else 1)
     length, error = terms[Q_CODED_LENGTH], terms[Q_ERROR]
-    if gallery.metric == DOT or not distance < length:
-        test[1], test[2], test[3], test[4], test[5] = (
+    if units.metric == DOT or not excess < gallery.scale[item] * (length * units.length) ** 2:
+        test[0], test[1], test[2], test[3], test[4] = (
             CAUCHY,
             terms[Q_CONSTANT],
             -terms[Q_STEP],
@@ -162,125 +173,305 @@ def _update_test(gallery: Gallery, block: Block, query: int) -> None:
             -length * (1 + SLACK),
         )
     else:
+        distance = np.sqrt(max(excess, 0.0) / gallery.scale[item]) / units.length
         trade = min(max(2 * error / (distance + 1e-30), 1e-6), 1.0)  # λ
-        keep, penalty = (1 - SLACK - terms[Q_PRODUCT_SLACK]) / (1 + trade), -2 * (1 + SLACK) / trade
-        test[1], test[2], test[3] = TRIANGLE, keep * length**2 + penalty * error**2, -terms[Q_STEP] / (1 + trade)
-        test[4], test[5] = keep, penalty
+        keep, penalty = (1 - SLACK - units.product_error) / (1 + trade), -2 * (1 + SLACK) / trade
+        test[0], test[1], test[2] = TRIANGLE, keep * length**2 + penalty * error**2, -terms[Q_STEP] / (1 + trade)
+        test[3], test[4] = keep, penalty
 
 
-@_compiled
-def _rescore(gallery: Gallery, block: Block, query: int, item: int) -> None:
-    block.rescored[query] += 1
-    base = _exact_base(block.vectors[query], gallery.vectors[item], gallery.weights[item], gallery.metric)
-    score = _round_score(base * gallery.scale[item] + gallery.offset[item])
+@_inlined
+def _offer(gallery: Gallery, block: Block, query: int, item: int, score: float) -> None:
     scores, items = block.best_scores[query], block.best_items[query]
     if _worse(scores[0], items[0], score, item):
         _replace_worst(scores, items, len(scores), score, item)
         _update_test(gallery, block, query)
 
 
-@_compiled
+@_inlined
+def _rescore(gallery: Gallery, block: Block, query: int, item: int) -> float:
+    block.rescored[query] += 1
+    base = _exact_base(
+        block.vectors[query], block.weights[query], gallery.vectors[item], gallery.weights[item], gallery.units.metric
+    )
+    score: float = _round_score(base * gallery.scale[item] + gallery.offset[item])
+    _offer(gallery, block, query, item, score)
+    return score
+
+
+@_inner
 def _thin_waiting(gallery: Gallery, block: Block, query: int, keep: int) -> None:
-    """Drop the waiting items that the threshold has overtaken, and score all but `keep` of the rest."""
-    kept = 0
+    """Drop the waiting items that the limit has overtaken, and score all but `keep` of the rest."""
+    bounds, items, kept = block.waiting_bounds[query], block.waiting_items[query], 0
     for place in range(block.waiting[query]):
-        bound, item = block.waiting_bounds[query, place], block.waiting_items[query, place]
-        if bound > block.test[query, 0]:
-            continue
-        if kept < keep:
-            block.waiting_bounds[query, kept], block.waiting_items[query, kept] = bound, item
-            kept += 1
-        else:
-            _rescore(gallery, block, query, item)
-    block.waiting[query] = kept
+        bounds[kept], items[kept] = bounds[place], items[place]
+        kept += not bounds[place] > block.limits[query]
+    for place in range(keep, kept):
+        if not bounds[place] > block.limits[query]:
+            _rescore(gallery, block, query, np.int64(items[place]))
+    block.waiting[query] = min(kept, keep)
+
+
+@_inlined
+def _wait(gallery: Gallery, block: Block, query: int, item: int, lower: float) -> None:
+    place = block.waiting[query]
+    block.waiting_bounds[query, place], block.waiting_items[query, place] = lower, item
+    block.waiting[query] += not lower > block.limits[query]
+    if block.waiting[query] == block.waiting_items.shape[1]:
+        _thin_waiting(gallery, block, query, 3 * place // 4)
 
 
 # %% ../../nbs/api/search/scan.ipynb #3c75a17f
-@_compiled
-def _lower_bound(terms: Array, i: int, product: Any, bound: Any, factors: Any) -> Any:
-    by_scale, by_step, by_first, by_second = factors
-    lower = terms[bound, i] + by_scale * terms[SCALE, i] + by_first * terms[bound + 1, i]
-    return lower + by_second * terms[bound + 2, i] + by_step * terms[STEP, i] * product
+_CHUNK = 32  # items whose bounds are computed at once
 
 
-@_compiled
-def _flag_candidates(products: Array, terms: Array, test: Array, flags: Array) -> None:
-    threshold, bound, factors = test[0], np.uint8(test[1]), (test[2], test[3], test[4], test[5])
-    for i in range(len(products)):
-        flags[i] = not _lower_bound(terms, i, products[i], bound, factors) > threshold
+@intrinsic
+def _passing(
+    typing: Any, products: Any, terms: Any, bound: Any, test: Any, their_limits: Any, start: Any, lowers: Any
+) -> Any:
+    """In compiled code: write a chunk's lower bounds to `lowers`, and return a bit for each that is within a limit.
+
+    `test` is the query's limit and its four factors. `their_limits` are those of the items, or None.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        floats, size = ir.VectorType(ir.FloatType(), _CHUNK), values[5].type
+
+        def chunk(argument: int, row: Any = None) -> Any:
+            data = context.make_array(signature.args[argument])(context, builder, values[argument]).data
+            place = values[5] if row is None else builder.add(values[5], builder.mul(row, size(TILE)))
+            return builder.bitcast(builder.gep(data, [place]), floats.as_pointer())
+
+        def load(argument: int, row: Any = None) -> Any:
+            return builder.load(chunk(argument, row), align=4)
+
+        limit, *factors = (
+            builder.shuffle_vector(
+                first := builder.insert_element(floats(None), number, size(0)),
+                first,
+                ir.VectorType(ir.IntType(32), _CHUNK)(None),
+            )
+            for number in cgutils.unpack_tuple(builder, values[3])
+        )
+        lower, first_term, second_term = (load(1, builder.add(values[2], size(row))) for row in range(3))
+        of_items = load(1, size(SCALE)), builder.fmul(load(1, size(STEP)), load(0)), first_term, second_term
+        for factor, term in zip(factors, of_items, strict=True):
+            lower = builder.fadd(lower, builder.fmul(factor, term, flags=["contract"]), flags=["contract"])
+        builder.store(lower, chunk(6), align=4)
+        if signature.args[4] != types.none:
+            limit = builder.select(builder.fcmp_ordered(">", limit, load(4)), limit, load(4))
+        return builder.zext(builder.bitcast(builder.fcmp_unordered("<=", lower, limit), ir.IntType(_CHUNK)), size)
+
+    return types.intp(products, terms, types.intp, test, their_limits, types.intp, lowers), generate
 
 
-@_compiled
-def _take_candidates(gallery: Gallery, block: Block, query: int, tile: int, products: Array) -> None:
-    terms, own_terms, test = gallery.terms[tile], block.terms[query], block.test[query]
-    for word in range(TILE // 8):
-        if not block.flag_words[word]:
-            continue
-        for i in range(8 * word, min(8 * word + 8, len(products))):
-            item = tile * TILE + i
-            if not block.flags[i] or item == block.own[query]:
-                continue
-            lower = _lower_bound(terms, i, products[i], np.uint8(test[1]), (test[2], test[3], test[4], test[5]))
-            if lower > test[0]:  # the threshold has fallen since the flags were set
-                continue
+@_inlined
+def _consider(
+    gallery: Gallery, block: Block, query: int, item: int, lower: Any, estimate: float, mirrored: bool
+) -> None:
+    limit = max(block.limits[query], block.limits[item]) if mirrored else block.limits[query]
+    if lower > limit or item == block.own[query]:  # the limit may have fallen since the chunk was tested
+        return
+    if estimate > limit:
+        _wait(gallery, block, query, item, lower)
+        if mirrored:
+            _wait(gallery, block, item, query, lower)
+    else:
+        score = _rescore(gallery, block, query, item)
+        if mirrored:
+            _offer(gallery, block, item, query, score)
+
+
+_WORDS = TILE // 64  # of a query's flags for one tile
+
+
+class Scratch(NamedTuple):
+    """A group of queries against one tile, one row a query."""
+
+    products: Array
+    lowers: Array
+    flags: Array  # a bit for each item that passes, 64 to a word
+
+
+def new_scratch() -> Scratch:
+    """One for each thread."""
+    floats = aligned_zeros((2, GROUP, TILE), np.float32)
+    return Scratch(floats[0], floats[1], np.empty(GROUP * _WORDS, dtype=np.int64))
+
+
+@_inlined
+def _flag(
+    terms: Array,
+    block: Block,
+    products: Array,
+    column: int,
+    queries: tuple[int, int],
+    their_limits: Any,
+    scratch: Scratch,
+) -> int:
+    """Fill the scratch, with no branch to mispredict. Returns a bit for each word that has a flag."""
+    flagged: Any = 0
+    for member in range(queries[1] - queries[0]):
+        row, lowers, test = products[member][column:], scratch.lowers[member], block.test[queries[0] + member]
+        bound, factors = np.int64(test[0]), (block.limits[queries[0] + member], test[1], test[2], test[3], test[4])
+        for word in range(_WORDS):
+            bits = _passing(row, terms, bound, factors, their_limits, 64 * word, lowers)
+            bits |= _passing(row, terms, bound, factors, their_limits, 64 * word + _CHUNK, lowers) << _CHUNK
+            scratch.flags[member * _WORDS + word] = bits
+            flagged |= np.int64(bits != 0) << (member * _WORDS + word)
+    return int(flagged)
+
+
+@_inner
+def _score_likeliest(gallery: Gallery, block: Block, query: int, first: int, lowers: Array, flags: Array) -> None:
+    """Fill an empty heap with about the k best of a tile. In order, several times as many would pass through it."""
+    low, high = np.float32(np.inf), np.float32(-np.inf)
+    for i in range(0, len(lowers), 8):
+        low, high = min(low, lowers[i]), max(high, lowers[i])
+    for _ in range(6):
+        middle, count = np.float32((low + high) / 2), np.int32(0)
+        for i in range(len(lowers)):
+            count = np.int32(count + (lowers[i] <= middle))
+        low, high = (low, middle) if count > block.best_scores.shape[1] else (middle, high)
+    for word in range(_WORDS):
+        bits: Any = 0
+        for i in range(64 * word, min(64 * word + 64, len(lowers))):
+            bits |= np.int64((lowers[i] <= high) & (first + i != block.own[query])) << (i % 64)
+        flags[word] &= ~bits
+        while bits:
+            _rescore(gallery, block, query, first + 64 * word + trailing_zeros(bits))
+            bits &= bits - 1
+
+
+@_inner
+def _take_flagged(
+    gallery: Gallery,
+    block: Block,
+    products: Array,
+    column: int,
+    first_query: int,
+    tile: int,
+    flagged: int,
+    mirrored: bool,
+    scratch: Scratch,
+) -> None:
+    terms, count = gallery.terms[tile], min(TILE, len(gallery.weights) - tile * TILE)
+    while flagged:
+        word = trailing_zeros(flagged)
+        flagged &= flagged - 1
+        member = word // _WORDS
+        query, lowers = first_query + member, scratch.lowers[member]
+        if word % _WORDS == 0 and not mirrored and not block.rescored[query]:
+            _score_likeliest(gallery, block, query, tile * TILE, lowers[:count], scratch.flags[word:])
+        bits, own = scratch.flags[word], block.terms[query]
+        while bits:
+            i = word % _WORDS * 64 + trailing_zeros(bits)
+            bits &= bits - 1
+            if i >= count:
+                break
             estimate = (
                 terms[CAUCHY, i]
-                + own_terms[Q_CONSTANT] * terms[SCALE, i]
-                - own_terms[Q_STEP] * terms[STEP, i] * products[i]
+                + own[Q_CONSTANT] * terms[SCALE, i]
+                - own[Q_STEP] * terms[STEP, i] * products[member, column + i]
             )
-            if not estimate > test[0]:
-                _rescore(gallery, block, query, item)
-                continue
-            place = block.waiting[query]
-            block.waiting_bounds[query, place], block.waiting_items[query, place] = lower, item
-            block.waiting[query] += 1
-            if place + 1 == block.waiting_items.shape[1]:
-                _thin_waiting(gallery, block, query, place // 2)
+            _consider(gallery, block, query, tile * TILE + i, lowers[i], estimate, mirrored)
 
 
+@_inlined
+def _scan_group(
+    gallery: Gallery,
+    block: Block,
+    products: Array,
+    column: int,
+    queries: tuple[int, int],
+    tile: int,
+    mirrored: bool,
+    scratch: Scratch,
+) -> None:
+    if mirrored:
+        flagged = _flag(gallery.terms[tile], block, products, column, queries, block.limits[tile * TILE :], scratch)
+    else:
+        flagged = _flag(gallery.terms[tile], block, products, column, queries, None, scratch)
+    if flagged:
+        _take_flagged(gallery, block, products, column, queries[0], tile, flagged, mirrored, scratch)
+
+
+# %% ../../nbs/api/search/scan.ipynb #0db33693
 @_compiled
-def scan_products(gallery: Gallery, block: Block, products: Array, first_query: int, first_tile: int) -> None:
-    """Scan `products`: its rows are queries from `first_query` on, its columns items from `first_tile` on."""
-    width = min(products.shape[1], len(gallery.weights) - first_tile * TILE)
-    for start in range(0, width, TILE):
-        tile = first_tile + start // TILE
-        for query in range(first_query, min(first_query + len(products), len(block.own))):
-            if tile == 0:
-                _update_test(gallery, block, query)
-            row = products[query - first_query][start : min(start + TILE, width)]
-            _flag_candidates(row, gallery.terms[tile], block.test[query], block.flags)
-            flagged = np.uint64(0)
-            for word in range(TILE // 8):
-                flagged |= block.flag_words[word]
-            if flagged:
-                _take_candidates(gallery, block, query, tile, row)
+def start(gallery: Gallery, block: Block, measured: Array) -> None:
+    """Set the state before the first tile, from what coding the queries has `measured`."""
+    fill_query_terms(measured, gallery.units, block.terms)
+    for query in range(len(block.own)):
+        for place in range(block.best_scores.shape[1]):
+            block.best_scores[query, place], block.best_items[query, place] = np.inf, -1
+        _update_test(gallery, block, query)
 
 
 @_compiled
 def scan_int8(
-    galleries: tuple[Gallery, ...],
-    blocks: tuple[Block, ...],
+    galleries: tuple[Gallery, Gallery],
+    blocks: tuple[Block, Block],
+    n_scores: int,
     panels: Array,
-    words: Array,
-    starts: Array,
-    products: Array,
+    codes: tuple[Array, Array],
+    queries: tuple[int, int],
+    tiles: tuple[int, int],
+    mirrored: bool,
+    scratch: Scratch,
 ) -> None:
-    """Multiply the whole gallery, and scan each piece under one or two scores while it is still in the cache."""
-    for tile in range(len(galleries[0].terms)):
+    """Multiply a range of tiles by the queries' `codes`, and scan each piece under each score while it is cached."""
+    (words, starts), products = codes, scratch.products
+    for tile in range(tiles[0], tiles[1]):
         first = tile * (TILE // PANEL)
         for group in range(len(words)):
             for panel in range(first, min(first + TILE // PANEL, len(panels))):
                 multiply_panel(words[group], starts[group], panels[panel], products, (panel - first) * PANEL)
-            scan_products(galleries[0], blocks[0], products, group * GROUP, tile)
-            if len(blocks) > 1:
-                scan_products(galleries[-1], blocks[-1], products, group * GROUP, tile)
+            members = queries[0] + group * GROUP, min(queries[0] + (group + 1) * GROUP, queries[1])
+            _scan_group(galleries[0], blocks[0], products, np.int64(0), members, tile, mirrored, scratch)
+            if n_scores > 1:
+                _scan_group(galleries[1], blocks[1], products, np.int64(0), members, tile, mirrored, scratch)
 
 
 @_compiled
-def finish(gallery: Gallery, block: Block) -> None:
+def scan_products(
+    gallery: Gallery,
+    block: Block,
+    products: Array,
+    queries: tuple[int, int],
+    tiles: tuple[int, int],
+    mirrored: bool,
+    scratch: Scratch,
+) -> None:
+    """Scan float32 `products`, whose rows are the range `queries` and whose columns are the whole `tiles`."""
+    for tile in range(tiles[0], tiles[1]):
+        for first in range(queries[0], queries[1], GROUP):
+            members = first, min(first + GROUP, queries[1])
+            _scan_group(
+                gallery,
+                block,
+                products[first - queries[0] :],
+                (tile - tiles[0]) * TILE,
+                members,
+                tile,
+                mirrored,
+                scratch,
+            )
+
+
+@_compiled
+def score_candidates(gallery: Gallery, block: Block, candidates: Array) -> None:
+    """In place of a scan: score each query's distinct `candidates`. Those of -1 are none."""
+    for query in range(len(candidates)):
+        for item in candidates[query]:
+            if item >= 0 and item != block.own[query]:
+                _rescore(gallery, block, query, item)
+
+
+@_compiled
+def finish(gallery: Gallery, block: Block, queries: tuple[int, int]) -> None:
     """Score what still waits, and sort each heap, best first."""
-    for query in range(len(block.own)):
-        _thin_waiting(gallery, block, query, 0)
+    for query in range(queries[0], queries[1]):
+        _thin_waiting(gallery, block, query, np.int64(0))
         scores, items = block.best_scores[query], block.best_items[query]
         for size in range(len(scores) - 1, 0, -1):
             score, item = scores[size], items[size]

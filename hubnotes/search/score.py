@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..data.checks import Array, Metric, Vectors, dense_rows, is_sparse, squared_norms
+from ..runtime.work import map_threads, slices
 
 # %% auto #0
 __all__ = ["COSINE_NOISE", "Best", "Rows", "Score", "round_score"]
@@ -30,12 +31,23 @@ class Score:
         """A score from numbers or arrays; by default the plain metric."""
         return cls(metric, *(np.full(n_gallery, part, dtype=np.float64) for part in (scale, offset)))
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is the metric itself."""
+        return bool(not self.offset.any() and (self.scale == 1).all())
+
 
 class Best(NamedTuple):
     """Each query's best scores and the items that have them, shape (queries, k), best first."""
 
     scores: Array
     items: Array
+
+    def merged(self, other: Best) -> Best:
+        """The best of both, which hold different items. Ties go to the lower index."""
+        scores, items = np.hstack([self.scores, other.scores]), np.hstack([self.items, other.items])
+        order = np.lexsort((items, scores))[:, : self.scores.shape[1]]
+        return Best(np.take_along_axis(scores, order, axis=1), np.take_along_axis(items, order, axis=1))
 
 
 # %% ../../nbs/api/search/score.ipynb #1d5745e2
@@ -51,7 +63,12 @@ class Rows:
         """Weigh `vectors` for `metric`."""
         if metric != "cosine":
             return cls(vectors, np.ones(vectors.shape[0]))
-        lengths = np.sqrt(squared_norms(vectors))
+        parts = slices(vectors.shape[0], max(1, vectors.shape[0] if is_sparse(vectors) else 2**21 // vectors.shape[1]))
+        lengths = np.sqrt(
+            squared_norms(vectors)
+            if len(parts) < 2
+            else np.concatenate(map_threads(lambda part: squared_norms(vectors[part]), parts))
+        )
         if len(zeros := np.flatnonzero(lengths == 0)):
             raise ValueError(
                 f"{name} row {zeros[0]} is a zero vector ({len(zeros)} in all), which has no cosine. "
@@ -82,11 +99,21 @@ class Rows:
         """Some weighted rows in float64, sparse if `other` is."""
         return type(other.vectors)(self.weighted(rows)) if is_sparse(other.vectors) else self.dense(rows)
 
+    def is_same(self, other: Rows) -> bool:
+        """Whether both are views of the very same dense rows."""
+        return not is_sparse(other.vectors) and bool(
+            self.vectors.__array_interface__ == other.vectors.__array_interface__
+        )
+
+    def sample(self) -> Array:
+        """At most 256 evenly spaced weighted rows."""
+        return self.dense(slice(None, None, -(-len(self) // 256)))
+
     def centre(self) -> Array:
         """A point amid the rows: the mean of a sample, without its outliers."""
-        sample = self.dense(slice(None, None, -(-len(self) // 512)))
+        sample = self.sample()
         lengths = squared_norms(sample)
-        centre: Array = sample[lengths <= 100 * np.median(lengths)].mean(axis=0)
+        centre: Array = sample[lengths <= 100 * np.sort(lengths)[len(lengths) // 2]].mean(axis=0)
         return centre
 
 

@@ -5,39 +5,82 @@
 # %% ../../nbs/api/search/tiled.ipynb #7a88bd32
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ..data.checks import METRICS, Array
-from ..runtime.work import map_threads, slices, thread_count
+from ..data.checks import METRICS, Array, is_sparse, squared_norms
+from ..runtime.work import map_threads, progress_bar, slices, thread_count
 from . import scan
-from .bounds import SLACK, Coding, Units, encode, item_terms, query_terms, read_only
-from .int8 import GROUP, PANEL, pack_items, pack_queries
+from .bounds import INT8, M_LENGTH, RAW, SLACK, TILE, UNIT, Units, encode, fill_item_terms
+from .int8 import GROUP, INSTRUCTIONS, PANEL, aligned_zeros, as_queries, new_panels
 from .score import Best, Rows, Score
 
 # %% auto #0
 __all__ = ["TiledSearch"]
 
-# %% ../../nbs/api/search/tiled.ipynb #8c8ef1e0
-_FLOAT_TILE = 4 * scan.TILE  # items in one BLAS call
+# %% ../../nbs/api/search/tiled.ipynb #627b0f6d
+_NO_PANELS, _NO_FLOATS = new_panels(0, 0), np.empty((0, 0), dtype=np.float32)
 
 
-def _aligned_zeros(shape: tuple[int, ...], dtype: type[np.int32 | np.float32]) -> Array:
-    """Zeros that start on a cache line, so that no vector load straddles two."""
-    size = math.prod(shape)
-    room = np.zeros(size + 16, dtype=dtype)
-    return room[-room.ctypes.data % 64 // 4 :][:size].reshape(shape)
+class _Coded(NamedTuple):
+    codes: Array  # panels, or float32 rows
+    measured: Array
 
 
-def _scan_gallery(rows: Rows, score: Score, coding: Coding, centre: Array, units: Units) -> scan.Gallery:
-    tiles = -(-len(rows) // scan.TILE)
-    flat = np.pad(item_terms(coding, score, centre, units), [(0, 0), (0, tiles * scan.TILE - len(rows))])
-    terms = _aligned_zeros((tiles, len(flat), scan.TILE), np.float32)
-    terms[:] = flat.reshape(len(flat), tiles, scan.TILE).transpose(1, 0, 2)
-    vectors, weights, scale, offset = map(read_only, (rows.vectors, rows.weights, score.scale, score.offset))
-    return scan.Gallery(vectors, weights, scale, offset, terms, METRICS.index(score.metric), units.length, units.score)
+def _read_only(array: Array) -> Array:
+    """numba would compile twice for arrays with and without this flag."""
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view
+
+
+def _code(vectors: Array, weights: Array, centre: Array, kind: int) -> _Coded:
+    count, dim = vectors.shape
+    panels = new_panels(count, dim) if kind == INT8 else _NO_PANELS
+    floats = np.empty((count, dim), dtype=np.float32) if kind == UNIT else _NO_FLOATS
+    measured = np.empty((count, 5))
+
+    def store(part: slice) -> None:
+        encode(vectors[part], weights[part], centre, kind, panels[part.start // PANEL :], floats[part], measured[part])
+
+    map_threads(store, slices(count, max(1, 2**20 // ((dim + 64) * PANEL)) * PANEL), label="coding")
+    return _Coded(panels if kind == INT8 else floats if kind == UNIT else vectors, measured)
+
+
+def _code_gallery(rows: Rows, int8: bool) -> tuple[_Coded, Array]:
+    """The codes, and the centre that they are taken from."""
+    vectors, weights, centre = _read_only(rows.vectors), _read_only(rows.weights), rows.centre()
+    if (
+        not int8
+        and vectors.dtype == np.float32
+        and centre @ centre <= 30 * np.median(squared_norms(rows.sample() - centre))
+    ):
+        coded = _code(vectors, weights, np.zeros_like(centre), RAW)
+        lengths = coded.measured[:, M_LENGTH] / weights
+        if ((lengths == 0) | ((lengths > 1e-10) & (lengths < 1e10))).all():  # their products fit float32
+            return coded, np.zeros_like(centre)
+    return _code(vectors, weights, centre, INT8 if int8 else UNIT), centre
+
+
+def _typical(values: Array) -> float:
+    sample = np.sort(values[:: -(-len(values) // 1024)])
+    return max(float(sample[len(sample) // 2] or values.max() or 1), 1e-100)
+
+
+# %% ../../nbs/api/search/tiled.ipynb #2e45d528
+def _tournament(n_parts: int) -> list[list[tuple[int, int]]]:
+    """Rounds in which each two of an even number of parts meet once."""
+    last = n_parts - 1
+    return [
+        [(turn, last), *(((turn + step) % last, (turn - step) % last) for step in range(1, n_parts // 2))]
+        for turn in range(last)
+    ]
+
+
+# %% ../../nbs/api/search/tiled.ipynb #20c28f01
+_STEP_WORK = 2**35  # multiplications in one task: a fraction of a second, so that Ctrl-C is felt
 
 
 class TiledSearch:
@@ -48,58 +91,119 @@ class TiledSearch:
 
     def __init__(self, rows: Rows, scores: Sequence[Score], *, int8: bool) -> None:
         count, dim = rows.vectors.shape
-        self.int8, self.metric, self.centre, self.rescored = int8, scores[0].metric, rows.centre(), 0
-        if int8:
-            self.codes = _aligned_zeros((-(-count // PANEL), -(-dim // 4), PANEL), np.int32)
-        else:
-            self.codes = np.empty((count, dim), dtype=np.float32)
-
-        def store(part: slice) -> Coding:
-            codes, coding = encode(rows.vectors[part], rows.weights[part], self.centre, int8=int8)
-            if int8:
-                self.codes[part.start // PANEL : -(-part.stop // PANEL)] = pack_items(codes)
-            else:
-                self.codes[part] = codes
-            return coding
-
-        step = max(1, 2**19 // (dim * PANEL)) * PANEL
-        coding = Coding(*np.concatenate(map_threads(store, slices(count, step)), axis=1))
-        length = max(float(np.median(coding.length) or coding.length.max() or 1), 1e-100)
-        self.units = Units(length, scale=1.0, product_error=SLACK + (0 if int8 else (dim + 2) * 2.0**-23))
-        self.galleries = tuple(
-            _scan_gallery(rows, score, coding, self.centre, self.units._replace(scale=float(np.median(score.scale))))
-            for score in scores
+        self.int8, self.rescored, self.n_tiles = int8, 0, -(-count // TILE)
+        self.coded, self.centre = _code_gallery(rows, int8)
+        length, product_error = (
+            _typical(self.coded.measured[:, M_LENGTH]),
+            SLACK + (0 if int8 else (dim + 2) * 2.0**-23),
         )
+        self.galleries = []
+        for score in scores:
+            units = Units(
+                METRICS.index(score.metric),
+                length,
+                _typical(score.scale),
+                product_error,
+                float(np.linalg.norm(self.centre)),
+                dim,
+            )
+            arrays = [_read_only(each) for each in (rows.vectors, rows.weights, score.scale, score.offset)]
+            terms = aligned_zeros((self.n_tiles, 8, TILE), np.float32)
+            fill_item_terms(self.coded.measured, arrays[2], arrays[3], units, terms)
+            self.galleries.append(scan.Gallery(arrays[0], arrays[1], arrays[2], arrays[3], terms, units))
 
-    def search(self, queries: Rows, ks: Sequence[int], own: Array) -> list[Best]:
-        """The `ks[i]` best items of each query under score i. Query j never gets item `own[j]`."""
+    def search(self, queries: Rows, ks: Sequence[int], own: Array, *, candidates: Array | None = None) -> list[Best]:
+        """The `ks[i]` best items of each query under score i, among its `candidates` if given, and never `own`."""
         found = [Best(np.empty((len(queries), k)), np.empty((len(queries), k), dtype=np.int64)) for k in ks]
+        gallery = self.galleries[0].vectors
 
         def search_block(rows: slice) -> int:
-            blocks = self._scan(queries.dense(rows), own[rows].astype(np.int64), ks)
-            for best, block in zip(found, blocks, strict=True):
+            vectors = queries.vectors[rows].toarray() if is_sparse(queries.vectors) else queries.vectors[rows]
+            vectors = _read_only(vectors.astype(np.promote_types(vectors.dtype, gallery.dtype), copy=False))
+            weights = _read_only(queries.weights[rows])
+            coded = _code(vectors, weights, self.centre, INT8 if self.int8 else UNIT)
+            blocks = [scan.new_block(vectors, weights, own[rows].astype(np.int64), k, 512 + 8 * k) for k in ks]
+            for scanned, block in zip(self.galleries, blocks, strict=False):
+                scan.start(scanned, block, coded.measured)
+                if candidates is not None:
+                    scan.score_candidates(scanned, block, candidates[rows])
+            if candidates is None:
+                self._scan(blocks, coded.codes, (0, len(vectors)), (0, self.n_tiles), mirrored=False)
+            for scanned, block, best in zip(self.galleries, blocks, found, strict=False):
+                scan.finish(scanned, block, (0, len(vectors)))
                 best.scores[rows], best.items[rows] = block.best_scores, block.best_items
             return int(blocks[0].rescored.sum())
 
-        threads = thread_count()
-        largest = max(GROUP, min(192 if self.int8 else 384, 2**18 // max(ks)))
-        blocks = -(-len(queries) // (largest * threads)) * threads  # as many for each thread
-        size = -(-len(queries) // (blocks * GROUP)) * GROUP
+        threads = thread_count() if len(queries) > GROUP else 1
+        largest = max(GROUP, min(384 if self.int8 else 768, 2**18 // max(ks), max(96, _STEP_WORK // gallery.size)))
+        n_blocks = -(-len(queries) // (largest * threads)) * threads  # as many for each thread
+        size = -(-len(queries) // (n_blocks * GROUP)) * GROUP
         self.rescored = sum(map_threads(search_block, slices(len(queries), size), label="searching"))
         return found
 
-    def _scan(self, vectors: Array, own: Array, ks: Sequence[int]) -> tuple[scan.Block, ...]:
-        codes, coding = encode(vectors, np.ones(len(vectors)), self.centre, int8=self.int8)
-        terms = query_terms(coding, self.metric, self.centre, self.units)
-        galleries, blocks = self.galleries[: len(ks)], tuple(scan.new_block(vectors, own, terms, k) for k in ks)
-        if self.int8:
-            products = _aligned_zeros((GROUP, scan.TILE), np.float32)
-            scan.scan_int8(galleries, blocks, self.codes, *pack_queries(codes), products)
-        else:
-            for part in slices(len(self.codes), _FLOAT_TILE):
-                products = codes @ self.codes[part].T
-                for gallery, block in zip(galleries, blocks, strict=True):
-                    scan.scan_products(gallery, block, products, 0, part.start // scan.TILE)
-        for gallery, block in zip(galleries, blocks, strict=True):
-            scan.finish(gallery, block)
-        return blocks
+    def search_among_itself(self, k: int) -> Best:
+        """Each item's k best others under the first score, which must be plain. Every product is computed once."""
+        gallery, threads = self.galleries[0], thread_count()
+        count, dim = gallery.vectors.shape
+        room = max(16, min(2**25 // count, 96 + 16 * k))
+        block = scan.new_block(gallery.vectors, gallery.weights, np.arange(count), k, room)
+        scan.start(gallery, block, self.coded.measured)
+        n_parts = 2 * threads * max(1, round(count * ((dim + 64) / _STEP_WORK) ** 0.5 / (2 * threads)))
+        edges = np.linspace(0, self.n_tiles, n_parts + 1).round().astype(int).tolist()
+
+        def rows_of(tile: int) -> tuple[int, int]:
+            return tile * TILE, min((tile + 1) * TILE, count)
+
+        def within(part: int) -> None:
+            for tile in range(edges[part], edges[part + 1]):
+                self._scan([block], self.coded.codes, rows_of(tile), (tile, tile + 1), mirrored=False)
+                self._scan([block], self.coded.codes, rows_of(tile), (edges[part], tile), mirrored=True)
+
+        def between(parts: tuple[int, int]) -> None:
+            for tile in range(edges[parts[0]], edges[parts[0] + 1]):
+                self._scan(
+                    [block], self.coded.codes, rows_of(tile), (edges[parts[1]], edges[parts[1] + 1]), mirrored=True
+                )
+
+        map_threads(within, range(n_parts))
+        for games in progress_bar(_tournament(n_parts), label="searching"):
+            map_threads(between, games)
+        map_threads(lambda rows: scan.finish(gallery, block, (rows.start, rows.stop)), slices(count, 4 * TILE))
+        self.rescored = int(block.rescored.sum())
+        return Best(block.best_scores, block.best_items)
+
+    def _scan(
+        self,
+        blocks: list[scan.Block],
+        codes: Array,
+        queries: tuple[int, int],
+        tiles: tuple[int, int],
+        *,
+        mirrored: bool,
+    ) -> None:
+        count, scratch = queries[1] - queries[0], scan.new_scratch()
+        if self.int8 and INSTRUCTIONS:
+            packed, galleries = (
+                as_queries(codes, queries[0], count, INSTRUCTIONS.vnni),
+                (self.galleries[0], self.galleries[-1]),
+            )
+            scan.scan_int8(
+                galleries,
+                (blocks[0], blocks[-1]),
+                len(blocks),
+                self.coded.codes,
+                packed,
+                queries,
+                tiles,
+                mirrored,
+                scratch,
+            )
+            return
+        step = max(1, min(max(2, 2**9 // count), tiles[1] - tiles[0]))  # tiles in one BLAS call
+        products = aligned_zeros((count, step * TILE), np.float32)
+        for first in range(tiles[0], tiles[1], step):
+            part = first, min(first + step, tiles[1])
+            items = self.coded.codes[part[0] * TILE : part[1] * TILE]
+            np.matmul(codes[queries[0] : queries[1]], items.T, out=products[:, : len(items)])
+            for gallery, block in zip(self.galleries, blocks, strict=False):
+                scan.scan_products(gallery, block, products, queries, part, mirrored, scratch)
