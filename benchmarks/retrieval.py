@@ -31,19 +31,20 @@ def embedding():
         yield row | {"lowest cosine": float(np.vecdot(vectors, expected).min())}
 
 
-def classifiers():
-    """Both on the `cpu` profile's small BERT and the whole corpus, with no cached vectors."""
+def fit_and_predict(model):
+    """On the `cpu` profile's small BERT and the whole corpus, with no cached vectors."""
     settings = read_settings("retrieval", "cpu")
-    task = tasks(settings)[0]
-    for model in ("default", "paper"):
-        run = Run(task, settings, model, n_labelled=1600, size="all", seed=0)
-        classifier = hn.RetrievalClassifier(**run.parameters | {"encoder": settings.retriever}, cache=False)
-        labelled, corpus = np.split(run.rows, [1600])
-        fitting, _ = timed(
-            lambda: classifier.fit(task.texts[labelled], task.classes[labelled], corpus=task.texts[corpus])
-        )  # noqa: B023
-        predicting, accuracy = timed(lambda: classifier.score(task.texts[task.test], task.classes[task.test]))  # noqa: B023
-        yield {"model": model, "fit seconds": fitting, "predict seconds": predicting, "accuracy": accuracy}
+    run = Run(task := tasks(settings)[0], settings, model, n_labelled=1600, size="all", seed=0)
+    classifier = hn.RetrievalClassifier(**run.parameters | {"encoder": settings.retriever}, cache=False)
+    labelled, corpus = np.split(run.rows, [1600])
+    fitting, _ = timed(lambda: classifier.fit(task.texts[labelled], task.classes[labelled], corpus=task.texts[corpus]))
+    predicting, accuracy = timed(lambda: classifier.score(task.texts[task.test], task.classes[task.test]))
+    return {"model": model, "fit seconds": fitting, "predict seconds": predicting, "accuracy": accuracy}
+
+
+def classifiers():
+    hn.Index(np.random.default_rng(0).standard_normal((20_000, 64), dtype="f"), reduction="csls")  # compiles
+    return map(fit_and_predict, ("default", "paper"))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The searches that are timed. Real vectors come from the `cpu` profile's data, and are computed if they are not stored."""
+"""The searches that are timed. Real vectors come from the `cpu` profile's data, and are computed if need be."""
 
 from functools import cache
 

@@ -25,9 +25,13 @@ website:
           - guides/audit.ipynb
           - guides/ship.ipynb
           - guides/explain.ipynb
+          - guides/classify.ipynb
+          - guides/scale.ipynb
           - guides/experiments.ipynb
+          - guides/batches.ipynb
           - guides/how_it_works.ipynb
           - guides/findings.ipynb
+          - guides/findings_retrieval.ipynb
           - guides/performance.ipynb
           - guides/limits.ipynb
           - guides/contributing.ipynb

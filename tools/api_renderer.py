@@ -3,6 +3,9 @@
 import inspect
 import re
 import textwrap
+from itertools import groupby
+
+from nbdev.process import Processor
 
 
 def _signature(name, function):
@@ -20,6 +23,14 @@ def _signature(name, function):
 def _entry(name, value):
     heading = name if isinstance(value, property) else _signature(name, value)
     return f"```python\n{heading}\n```\n\n{inspect.cleandoc(value.__doc__ or '')}"
+
+
+class DefinitionsInOrder(Processor):
+    """nbdev lists the definitions of one cell last to first."""
+
+    def begin(self):
+        runs = groupby(self.nb.cells, lambda cell: bool(cell.get("has_sd")))
+        self.nb.cells = [cell for shown, cells in runs for cell in list(cells)[:: -1 if shown else 1]]
 
 
 class Renderer:

@@ -107,6 +107,8 @@ def _separator(text: str, expected: Sequence[str]) -> str:
 
 def _split_cells(path: Path, expected: Sequence[str]) -> Iterator[list[str]]:
     text = read_text(path)
+    if text.startswith("```"):  # pasted from Markdown; the first line stays as an empty one, for the row numbers
+        text = re.sub(r"\A```.*|```\s*\Z", "", text)
     csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))  # the default refuses texts of 128 kB
     declared = re.match(r"sep=(.)[\r\n]", text)  # Excel's own hint
     separator = declared[1] if declared else _separator(text[: 2**20], expected)

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import hashlib
-import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ import pandas as pd
 from scipy import stats
 
 from ..data.checks import as_texts, check_count
-from ..data.tables import is_number, need_column, read_table, text_column, to_safe_csv
+from ..data.tables import need_column, read_table, text_column, to_safe_csv
 from ..runtime.files import write_text
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ def _read_sheet(path: Path, known: set[str]) -> pd.Series:
         if name not in known or name in ratings:
             problem = "a second time" if name in ratings else "which the key does not have"
             raise ValueError(f"{path} row {row} names {name!r}, {problem}. Use one copy of the sheet for each rater.")
-        ratings[name] = float(re.sub("\N{MINUS SIGN}", "-", cell.replace(",", "."))) if is_number(cell) else np.nan
+        ratings[name] = pd.to_numeric(unicodedata.normalize("NFKC", cell).replace(",", "."), errors="coerce")
         if cell.strip() and not 0 <= ratings[name] <= 5:
             raise ValueError(
                 f"{path} row {row} has the rating {cell!r:.30}. Write a number from 0 to 5, or leave it empty."
