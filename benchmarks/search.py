@@ -1,7 +1,7 @@
 """Exact search beside faiss-cpu flat, scikit-learn, torch and kiez: python benchmarks/search.py [GROUP]...
 
-Each library runs in a process of its own, warmed up, and its best run counts. kiez needs an older numpy, so it is
-installed into .venv-kiez. With GROUPs, only those are run, and printed without replacing the recorded table.
+Each library runs in a process of its own, warmed up, and its best run counts. kiez needs an older numpy and
+scikit-learn, so it is installed into .venv-kiez. With GROUPs, only those are run, and nothing is recorded.
 """
 
 import json
@@ -16,7 +16,7 @@ import pandas as pd
 import scipy.sparse
 from common import report, timed
 from numba import njit
-from search_cases import GROUPS, cases
+from search_cases import GROUPS, SPREADS, cases
 from search_worker import LIBRARIES, applies
 
 from hubnotes.runtime.work import map_threads, thread_count
@@ -31,7 +31,9 @@ def python_for(library):
     home = Path(__file__).parents[1] / ".venv-kiez"
     if not (home / "installed").exists():
         subprocess.run([sys.executable, "-m", "venv", home], check=True)
-        subprocess.run([home / "bin/pip", "install", "--quiet", "kiez==0.5.0", "faiss-cpu"], check=True)
+        subprocess.run(
+            [home / "bin/pip", "install", "--quiet", "kiez==0.5.0", "scikit-learn<1.6", "faiss-cpu"], check=True
+        )
         (home / "installed").touch()
     return home / "bin/python"
 
@@ -63,7 +65,7 @@ def rows(folder, groups):
         fastest = min((peer for peer in PEERS if peer in times), key=times.get)
         ours, tiles, theirs = (np.load(folder / f"{number}-{each}.npy") for each in (*list(LIBRARIES)[:2], fastest))
         # The peers round to float32, which reorders the tight clusters; kiez only re-ranks the plain neighbours.
-        may_differ = case["vectors"] == "tight clusters" or case["group"] == "reduction"
+        may_differ = case["vectors"] in SPREADS or case["group"] == "reduction"
         if (ours != tiles).any() or (shared(ours, theirs) < 0.99 and not may_differ):
             raise RuntimeError(f"The answers disagree on {case}: {shared(ours, theirs):.4f} are shared with {fastest}.")
         ratios = {

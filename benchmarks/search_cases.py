@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 import hubnotes as hn
-from hubnotes.data.public import load_glove
+from hubnotes.data.public import load_glove, split_words
 from hubnotes.experiments.profiles import read_settings
 from hubnotes.experiments.trainings import trainings
 from hubnotes.retrieval.classifier import DEFAULT_ENCODER
@@ -22,10 +22,12 @@ def trained(loss, metric):
     return shuffled(next(trainings(settings)).vectors())
 
 
-def tight_clusters(count, dim):
-    """Neighbours so close that int8 codes cannot tell them apart."""
+SPREADS = {"clusters too tight for int8": 0.03, "clusters too tight for float32": 0.003}
+
+
+def clusters(count, dim, spread):
     rng = np.random.default_rng(0)
-    return shuffled(rng.normal(size=(4, dim))[np.arange(count) % 4] + 0.003 * rng.normal(size=(count, dim)))
+    return shuffled(rng.normal(size=(4, dim))[np.arange(count) % 4] + spread * rng.normal(size=(count, dim)))
 
 
 REAL = {
@@ -36,7 +38,9 @@ REAL = {
     ),
     "MNIST pixels": lambda: shuffled(hn.load_dataset("mnist").items),
     "GloVe": lambda: shuffled(load_glove(50, max_words=50_000).to_numpy()),
-    "TF-IDF, sparse": lambda: TfidfVectorizer().fit_transform(hn.load_dataset("20newsgroups").items),
+    "TF-IDF, sparse": lambda: TfidfVectorizer(analyzer=split_words).fit_transform(
+        hn.load_dataset("20newsgroups").items
+    ),
 }
 
 # vectors, metric, gallery rows, dimensions (None for real vectors), queries, k, and perhaps a reduction
@@ -71,7 +75,7 @@ GROUPS = {
         ("normal", "cosine", 1000, 384, 1000, 10),
         ("e5-small, AG News", "cosine", 22_000, None, 4000, 100),
         ("normal", "cosine", 100_000, 384, 1, 10),
-        ("tight clusters", "euclidean", 30_000, 128, 3000, 10),
+        *((name, "euclidean", 30_000, 128, 3000, 10) for name in SPREADS),
         ("TF-IDF, sparse", "cosine", 10_000, None, 1000, 10),
     ],
     "reduction": [
@@ -92,7 +96,7 @@ def cases(groups):
             if name == "normal":
                 rows = np.random.default_rng(0).standard_normal((count + n_queries, dim), dtype=np.float32)
             else:
-                rows = real(name) if dim is None else tight_clusters(count + n_queries, dim)
+                rows = real(name) if dim is None else clusters(count + n_queries, dim, SPREADS[name])
             case = {"group": group, "vectors": name, "metric": metric, "reduction": next(iter(reduction), None)}
             case |= {
                 "gallery": count,

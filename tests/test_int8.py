@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import njit
 
 from hubnotes.search import int8
-from hubnotes.search.bounds import INT8, M_STEP, encode
+from hubnotes.search.bounds import M_STEP, encode
 
 
 def vpdpbusd_in_plain_llvm(builder, name, words, sums, items, query):
@@ -40,7 +40,7 @@ def test_products_are_exact_at_the_limits_of_the_codes(instructions, monkeypatch
         rows = rng.normal(size=(int8.PANEL, dim))
         rows[0], rows[1], rows[2], rows[3] = 1, -1, np.arange(dim) < 2, np.sign(rows[3])
         panels, measured = int8.new_panels(len(rows), dim), np.empty((len(rows), 5))
-        encode(rows, np.ones(len(rows)), np.zeros(dim), INT8, panels, np.empty((0, 0), np.float32), measured)
+        encode(rows, np.ones(len(rows)), np.zeros(dim), True, panels, np.empty((0, 0), np.float32), measured)
         codes = np.rint(rows * (1 / measured[:, [M_STEP]]))
         words, starts = int8.as_queries(panels, 0, int8.GROUP, int8.INSTRUCTIONS.vnni)
         products = np.empty((int8.GROUP, int8.PANEL), dtype=np.float32)

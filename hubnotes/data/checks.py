@@ -118,7 +118,7 @@ def to_numpy(value: Any, name: str) -> Array:
 def squared_norms(vectors: Vectors) -> Array:
     """Each row's squared length, summed in float64."""
     if is_sparse(vectors):
-        return np.asarray(vectors.multiply(vectors).sum(axis=1))
+        return np.asarray(vectors.power(2).sum(axis=1))
     if vectors.dtype == np.float64 or vectors.size <= 2**16:
         return np.asarray(np.vecdot(wide := vectors.astype(np.float64, copy=False), wide))
     step = max(1, 2**16 // vectors.shape[1])  # the float64 copy then stays in the cache
@@ -150,7 +150,7 @@ def _check_values(vectors: Vectors, name: str) -> None:
     with np.errstate(over="ignore", under="ignore", invalid="ignore"):
         # A sum in the array's own type is fast, and singles out the few rows that need a closer look.
         rough = squared_norms(vectors) if is_sparse(vectors) else np.vecdot(vectors, vectors)
-    for row in np.flatnonzero(~np.isfinite(rough) | (rough < 1e-30) | (rough > 1e30)):
+    for row in (~((rough >= 1e-30) & (rough <= 1e30))).nonzero()[0]:
         values = vectors.data[vectors.indptr[row] : vectors.indptr[row + 1]] if is_sparse(vectors) else vectors[row]
         largest = float(np.abs(values).max(initial=0))
         if not np.isfinite(largest):

@@ -84,5 +84,11 @@ def what_was_run(results: pd.DataFrame) -> pd.DataFrame:
     """The models and sizes behind the rows."""
     columns = ["dataset", "model", "encoder", "reader", "max_tokens", "epochs", "learning_rate", "n_test", "device"]
     return (
-        results.filter(columns).drop_duplicates().set_index(["dataset", "model"]).astype(object).fillna("").astype(str)
+        results.filter(columns)
+        .drop_duplicates()
+        .set_index(["dataset", "model"])
+        .convert_dtypes()
+        .astype(object)
+        .fillna("")
+        .astype(str)
     )

@@ -46,6 +46,7 @@ class Space:
     bank: Vectors | None = None
     bank_rows: Array | None = None
     backend: Backend = field(default_factory=Backend)
+    least_k: int = 1  # neighbours to find even if fewer are asked for, so that one search serves several reductions
     _searches: dict[tuple[Metric, int], Best] = field(default_factory=dict, repr=False)
 
     def rows(self, metric: Metric) -> Rows:
@@ -73,7 +74,7 @@ class Space:
         known = self._searches.get((metric, size))
         if known is None or known.items.shape[1] < k:
             bank, own = self.bank_sample(metric, size)
-            wanted = min(max(k, 20), len(bank) - (self.bank is None))  # 20 serves every method's default
+            wanted = min(max(k, self.least_k), len(bank) - (self.bank is None))
             known = self.backend.exact(bank, Score.of(metric, len(bank))).search(self.rows(metric), wanted, own)
             self._searches[metric, size] = known
         return Best(known.scores[:, :k], known.items[:, :k])

@@ -82,7 +82,12 @@ class Trial:
         spaces: dict[tuple[str, bool], Space] = {}
         for fix in progress_bar(fixes, label="comparing fixes"):
             fresh = Space(
-                self.gallery, check_metric(fix.metric), self.bank if fix.query_bank else None, bank_rows, self.backend
+                self.gallery,
+                check_metric(fix.metric),
+                self.bank if fix.query_bank else None,
+                bank_rows,
+                self.backend,
+                least_k=20,
             )
             try:
                 yield fix, self._search(spaces.setdefault((fix.metric, fix.query_bank), fresh), fix)

@@ -199,7 +199,7 @@ def plot_means(results: pd.DataFrame, x: str, y: str, *, by: str, ax: Axes | Non
     )
     ticks = np.unique(results[x])
     ax.set_xscale("symlog", linthresh=ticks[ticks > 0].min(initial=10**9), linscale=0.5)
-    ax.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
+    ax.set_xticks(ticks, [f"{tick:,}" for tick in ticks], rotation=45 * (len(ticks) > 4))
     ax.set_xticks([], minor=True)
     ax.autoscale(axis="x")
     ax.legend(frameon=False, fontsize="small")

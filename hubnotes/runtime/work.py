@@ -8,9 +8,9 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
@@ -49,12 +49,18 @@ def _blas() -> Any:
 
 def thread_count() -> int:
     """How many threads to compute on."""
-    return int(min((pool.num_threads for pool in _blas().lib_controllers), default=os.cpu_count() or 1))
+    return int(min([pool.num_threads for pool in _blas().lib_controllers] or [os.cpu_count() or 1]))
 
 
 # The BLAS limit is global, so only one pool at a time may set and restore it. Work that arrives meanwhile, from inside
 # the pool or from another of the caller's threads, runs on its own thread.
 _POOL = threading.Lock()
+
+
+@lru_cache(maxsize=1)
+def _pool(threads: int, process: int) -> ThreadPoolExecutor:
+    """Kept, since starting threads costs more than a small search. A forked `process` has none, and gets its own."""
+    return ThreadPoolExecutor(threads)
 
 
 def map_threads(work: Callable[[Task], Result], tasks: Sequence[Task], *, label: str = "") -> list[Result]:
@@ -66,6 +72,8 @@ def map_threads(work: Callable[[Task], Result], tasks: Sequence[Task], *, label:
     with ExitStack() as cleanup:
         cleanup.callback(_POOL.release)
         cleanup.enter_context(_blas().limit(limits=1))
-        pool = ThreadPoolExecutor(threads)
-        cleanup.callback(pool.shutdown, cancel_futures=True)
-        return list(progress_bar(pool.map(work, tasks), label=label, total=len(tasks), show=bool(label)))
+        futures: list[Future[Result]] = []
+        cleanup.callback(lambda: wait([future for future in futures if not future.cancel()]))
+        pool = _pool(threads, os.getpid())
+        futures.extend(pool.submit(work, task) for task in tasks)
+        return [future.result() for future in progress_bar(futures, label=label, show=bool(label))]

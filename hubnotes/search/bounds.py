@@ -19,7 +19,6 @@ __all__ = [
     "COSINE",
     "DOT",
     "EUCLIDEAN",
-    "INT8",
     "M_ALONG_CENTRE",
     "M_CODED_LENGTH",
     "M_ERROR",
@@ -29,21 +28,19 @@ __all__ = [
     "Q_CONSTANT",
     "Q_ERROR",
     "Q_STEP",
-    "RAW",
     "SCALE",
     "SLACK",
     "STEP",
     "TILE",
     "TRIANGLE",
-    "UNIT",
     "Units",
     "encode",
     "fill_item_terms",
     "fill_query_terms",
+    "measure_as_stored",
 ]
 
 # %% ../../nbs/api/search/bounds.ipynb #c4e5e31d
-INT8, UNIT, RAW = range(3)
 # What is measured of each centred row, which is about step * code. The last is its dot product with the centre.
 M_STEP, M_LENGTH, M_CODED_LENGTH, M_ERROR, M_ALONG_CENTRE = range(5)
 
@@ -75,9 +72,9 @@ def _centre_row(vector: Array, weight: float, centre: Array, row: Array) -> None
 
 @_summing
 def encode(
-    vectors: Array, weights: Array, centre: Array, kind: int, panels: Array, floats: Array, measured: Array
+    vectors: Array, weights: Array, centre: Array, int8: bool, panels: Array, floats: Array, measured: Array
 ) -> None:
-    """Code `weights * vectors - centre` into `panels` (INT8) or `floats` (UNIT), and fill `measured`."""
+    """Code `weights * vectors - centre` into `panels` if `int8`, else into `floats`, and fill `measured`."""
     dim, centre_squares = len(centre), 0.0
     row, code = np.zeros(-(-dim // 4) * 4), np.zeros(-(-dim // 4) * 4, dtype=np.int32)
     for i in range(dim):
@@ -88,23 +85,21 @@ def encode(
         for i in range(dim):
             squares += row[i] * row[i]
             along_centre += row[i] * centre[i]
-        step = weights[number] if kind == RAW else max(_int8_step(row) if kind == INT8 else np.sqrt(squares), 1e-140)
+        step = max(_int8_step(row) if int8 else np.sqrt(squares), 1e-140)
         inverse = 1 / step
-        if kind == INT8:
+        if int8:
             for i in range(len(row)):
                 coded = np.rint(row[i] * inverse)
                 code[i] = np.int32(coded)
                 coded_squares += coded * coded
                 error_squares += (row[i] * inverse - coded) ** 2
             store_code(code, panels, number)
-        elif kind == UNIT:
+        else:
             unit = floats[number]
             for i in range(dim):
                 unit[i] = row[i] * inverse
                 coded_squares += np.float64(unit[i]) ** 2
                 error_squares += (row[i] * inverse - unit[i]) ** 2
-        else:
-            coded_squares = squares * inverse**2
         out = measured[number]
         out[M_STEP], out[M_LENGTH], out[M_ALONG_CENTRE] = step, np.sqrt(squares), along_centre
         out[M_CODED_LENGTH] = step * np.sqrt(coded_squares)
@@ -112,6 +107,11 @@ def encode(
         out[M_ERROR] = step * np.sqrt(error_squares) + (dim + 8) * 2.0**-51 * (
             np.sqrt(squares) + np.sqrt(centre_squares)
         )
+
+
+def measure_as_stored(lengths: Array, weights: Array, dim: int) -> Array:
+    """What `encode` would measure if float32 rows of these weighted `lengths` were their own codes, with no centre."""
+    return np.column_stack([weights, lengths, lengths, (dim + 8) * 2.0**-51 * lengths, np.zeros(len(lengths))])
 
 
 # %% ../../nbs/api/search/bounds.ipynb #bedecf02

@@ -5,7 +5,7 @@
 # %% ../../nbs/api/search/direct.ipynb #62beef73
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -42,9 +42,18 @@ def _centred(vectors: Vectors, centre: Array | None) -> Vectors:
     return vectors if centre is None else vectors - centre
 
 
-def _estimate_base(block: Vectors, tile: Vectors, block_squares: Array, tile_squares: Array, metric: Metric) -> Array:
-    product = (block * (-2 if metric == "euclidean" else -1)) @ tile.T
-    base: Array = product.toarray() if is_sparse(product) else product
+def _product(block: Vectors, columns: Vectors) -> Array:
+    if not is_sparse(block):
+        return np.asarray(block @ columns)
+    from sklearn.utils.extmath import safe_sparse_dot  # skips the sparse result that scipy would build first
+
+    return np.asarray(safe_sparse_dot(block, columns, dense_output=True))
+
+
+def _estimate_base(
+    block: Vectors, columns: Vectors, block_squares: Array, tile_squares: Array, metric: Metric
+) -> Array:
+    base = _product(block * (-2 if metric == "euclidean" else -1), columns)
     if metric != "dot":
         share = 1 if metric == "euclidean" else 0.5
         base += share * block_squares[:, None]
@@ -52,24 +61,24 @@ def _estimate_base(block: Vectors, tile: Vectors, block_squares: Array, tile_squ
     return base
 
 
-def _score_tiles(
-    gallery: Rows, block: Vectors, score: Score, centre: Array | None
-) -> Iterator[tuple[slice, Array, Array]]:
-    """For each tile of the gallery: its rows, the estimated scores of `block`, and each query's error bound."""
-    block, metric, plain = _centred(block, centre), score.metric, score.is_plain
-    block_squares = squared_norms(block)
+def _tile(rows: Rows, part: slice, centre: Array | None) -> tuple[Vectors, Array]:
+    """Some rows as the columns of a product, and their squared lengths."""
+    tile = _centred(rows.weighted(part), centre)
+    return tile.T.tocsr() if is_sparse(tile) else tile.T, squared_norms(tile)
+
+
+def _estimate(block: Vectors, columns: Vectors, squares: Array, score: Score) -> tuple[Array, Array]:
+    """The estimated scores of a centred block for one tile, and each query's error bound."""
+    block_squares, metric, scale, offset = squared_norms(block), score.metric, score.scale, score.offset
     precision = (block.shape[1] + 2**14) * 2.0**-51  # the sum's rounding, and that of `round_score`
-    for part in slices(len(gallery), min(_rows_per_tile(gallery.vectors), max(1, _TILE // block.shape[0]))):
-        tile = _centred(gallery.weighted(part), centre)
-        squares = squared_norms(tile)
-        estimate = _estimate_base(block, tile, block_squares, squares, metric)
-        size = np.sqrt(block_squares) * np.sqrt(squares.max()) if metric == "dot" else block_squares + squares.max()
-        error = precision * size + COSINE_NOISE * (metric == "cosine")
-        if not plain:
-            estimate *= score.scale[part]
-            estimate += score.offset[part]
-            error = error * score.scale[part].max() + np.abs(score.offset[part]).max() * 2.0**-38
-        yield part, estimate, error
+    estimate = _estimate_base(block, columns, block_squares, squares, metric)
+    size = np.sqrt(block_squares) * np.sqrt(squares.max()) if metric == "dot" else block_squares + squares.max()
+    if not score.is_plain:
+        estimate *= scale
+        estimate += offset
+    return estimate, (precision * size + COSINE_NOISE * (metric == "cosine")) * scale.max() + np.abs(
+        offset
+    ).max() * 2.0**-38
 
 
 # %% ../../nbs/api/search/direct.ipynb #5287e550
@@ -87,8 +96,7 @@ def map_base_rows(
     `rough` allows float32, at twice the speed, for statistics of a sample whose own noise is far larger.
     """
     centre = _centre_for_products(others, metric)
-    columns = _centred(others.weighted(slice(None)), centre)
-    squares = squared_norms(columns)
+    columns, squares = _tile(others, slice(None), centre)
     dtype = np.float32 if rough and squares.max() < 1e12 and np.median(squares) > 1e-12 else np.float64
     columns, squares = columns.astype(dtype, copy=False), squares.astype(dtype)
 
@@ -126,12 +134,20 @@ def _above_kth(estimate: Array, k: int) -> Array:
 
 def direct_search(gallery: Rows, score: Score, queries: Rows, k: int, own: Array) -> Best:
     """The k best items of each query. Query i never gets item `own[i]`."""
-    centre = _centre_for_products(gallery, score.metric)
+    centre, sparse = _centre_for_products(gallery, score.metric), is_sparse(gallery.vectors)
+    blocks = even_slices(len(queries), 64 if sparse else min(256, _rows_per_tile(gallery.vectors)))
+    parts = slices(len(gallery), _TILE // 64 if sparse else min(_rows_per_tile(gallery.vectors), _TILE // 256))
+    # Tiles are kept for all blocks if they are sparse or few; a large dense gallery is never copied whole.
+    kept = [_tile(gallery, part, centre) for part in parts] if sparse or gallery.vectors.size <= 4 * _TILE else None
 
     def search(rows: slice) -> Best:
         block = queries.stored_like(gallery, rows)
         best = Best(np.full((block.shape[0], k), np.inf), np.full((block.shape[0], k), -1))
-        for part, estimate, error in _score_tiles(gallery, block, score, centre):
+        centred = _centred(block, centre)
+        for number, part in enumerate(parts):
+            estimate, error = _estimate(
+                centred, *(kept[number] if kept else _tile(gallery, part, centre)), score.subset(part)
+            )
             inside = np.flatnonzero((own[rows] >= part.start) & (own[rows] < part.stop))
             estimate[inside, own[rows][inside] - part.start] = np.inf
             threshold = best.scores[:, -1]
@@ -140,12 +156,14 @@ def direct_search(gallery: Rows, score: Score, queries: Rows, k: int, own: Array
             query, items = np.divmod(
                 np.flatnonzero(estimate < np.nextafter(threshold + error, np.inf)[:, None]), estimate.shape[1]
             )
+            if not len(items):
+                continue
             items += part.start
             base = np.empty(len(items))
-            for pairs in slices(len(items), _rows_per_tile(gallery.vectors) // (1 if is_sparse(block) else 32) + 1):
+            for pairs in slices(len(items), _rows_per_tile(gallery.vectors) // (1 if sparse else 32) + 1):
                 base[pairs] = _paired_base(block[query[pairs]], gallery.weighted(items[pairs]), score.metric)
             best = _keep_best(best, query, round_score(base * score.scale[items] + score.offset[items]), items)
         return best
 
-    found = map_threads(search, even_slices(len(queries), min(256, _rows_per_tile(gallery.vectors))), label="searching")
+    found = map_threads(search, blocks, label="searching")
     return Best(*map(np.concatenate, zip(*found, strict=True)))

@@ -31,7 +31,9 @@ _WORTH_LOADING = 1e10  # multiplications: about half a second of direct search, 
 _WORTH_TILES = 1e6  # the same, once it is loaded
 _WORTH_INT8 = 32  # queries
 _WORTH_A_GPU = 5e11  # multiplications: about the time that torch and CUDA take to start
-_PROBE = 12  # queries that show whether the int8 bound bites
+_PROBE = 12  # queries that show whether a bound bites
+# The share of the gallery that may need exact scores before the next more precise path is faster.
+_TOLERATED = {"int8": 1 / 25, "float32": 1 / 12}
 
 
 @cache
@@ -46,7 +48,7 @@ def _has_cuda() -> bool:
 class ExactSearch:
     """Searches `gallery` under one score, or under two of one metric. `path` forces a path."""
 
-    _direct_work = 0  # of the whole process
+    _process_work = 0
     recall: float | None = None  # measured by an approximate search
 
     def __init__(
@@ -54,7 +56,8 @@ class ExactSearch:
     ) -> None:
         self.gallery, self.scores, self.device, self.path = gallery, scores, device, path
         self._tiled: TiledSearch | None = None
-        self._asked, self._int8_bites = 0, True
+        self._work = self._tiled_queries = 0
+        self._defeated: set[SearchPath] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_tiled": None}  # the codes are laid out for this processor
@@ -82,10 +85,14 @@ class ExactSearch:
                 gpu_search(self.gallery, score, queries, k, own, self.device)
                 for score, k in zip(self.scores, ks, strict=False)
             ]
-        if self.path is None and path == "int8" and self._asked == len(queries) >= 16 * _PROBE:
+        if self.path is None and self._tiled_queries == 0 and len(queries) >= 16 * _PROBE and len(self.gallery) > 4000:
             probe = np.linspace(0, len(queries) - 1, _PROBE).astype(int)
-            self._search_tiles(queries.subset(probe), ks[:1], own[probe], int8=True)
-        return self._search_tiles(queries, ks, own, int8=path == "int8" and self._int8_bites)
+            self._search_tiles(queries.subset(probe), ks[:1], own[probe], path)
+            if path in self._defeated:
+                return self._search(queries, ks, own)
+        found = self._search_tiles(queries, ks, own, path)
+        self._tiled_queries += len(queries)
+        return found
 
     def _choose_path(self, n_queries: int) -> SearchPath:
         count, dim = self.gallery.vectors.shape
@@ -94,24 +101,25 @@ class ExactSearch:
             return "direct"
         if self.device != "cpu" and (self.device is not None or (work > _WORTH_A_GPU and _has_cuda())):
             return "gpu"
-        self._asked += n_queries
-        ExactSearch._direct_work += work
-        loaded = "hubnotes.search.tiled" in sys.modules
-        if work * self._asked < _WORTH_TILES * n_queries if loaded else ExactSearch._direct_work < _WORTH_LOADING:
+        self._work += work
+        ExactSearch._process_work += work
+        worth_it = (
+            self._work > _WORTH_TILES
+            if "hubnotes.search.tiled" in sys.modules
+            else ExactSearch._process_work > _WORTH_LOADING
+        )
+        if not worth_it or "float32" in self._defeated:
             return "direct"
         from hubnotes.search.int8 import INSTRUCTIONS
 
-        return (
-            "int8"
-            if INSTRUCTIONS and (self._asked >= _WORTH_INT8 or self._tiled or self.gallery.vectors.dtype != np.float32)
-            else "float32"
-        )
+        pays = self._tiled_queries > 0 or n_queries >= _WORTH_INT8 or self.gallery.vectors.dtype != np.float32
+        return "int8" if INSTRUCTIONS and pays and "int8" not in self._defeated else "float32"
 
-    def _search_tiles(self, queries: Rows, ks: Sequence[int], own: Array, *, int8: bool) -> list[Best]:
+    def _search_tiles(self, queries: Rows, ks: Sequence[int], own: Array, path: SearchPath) -> list[Best]:
         from hubnotes.search.tiled import TiledSearch
 
-        if (tiled := self._tiled) is None or tiled.int8 != int8:
-            tiled = self._tiled = TiledSearch(self.gallery, self.scores, int8=int8)
+        if (tiled := self._tiled) is None or tiled.int8 != (path == "int8"):
+            tiled = self._tiled = TiledSearch(self.gallery, self.scores, int8=path == "int8")
         if (
             len(ks) == 1
             and self.gallery.is_same(queries)
@@ -120,12 +128,7 @@ class ExactSearch:
         ):
             return [tiled.search_among_itself(ks[0])]
         found, count = tiled.search(queries, ks, own), len(self.gallery)
-        unavoidable = 2 * ks[0] * (1 + math.log(count / ks[0]))
-        # An exact score costs about as much as 25 float32 products.
-        if (
-            int8
-            and self.path is None
-            and tiled.rescored / len(queries) - unavoidable > count / 25 + 2000 / len(queries)
-        ):
-            self._int8_bites = False
+        needless = tiled.rescored / len(queries) - 2 * ks[0] * (1 + math.log(count / ks[0]))
+        if needless > count * _TOLERATED[path] and len(queries) >= _PROBE:  # one odd query says too little
+            self._defeated.add(path)
         return found

@@ -36,18 +36,7 @@ from .int8 import GROUP, PANEL, aligned_zeros, multiply_panel
 from .score import COSINE_NOISE, round_score
 
 # %% auto #0
-__all__ = [
-    "Block",
-    "Gallery",
-    "Scratch",
-    "finish",
-    "new_block",
-    "new_scratch",
-    "scan_int8",
-    "scan_products",
-    "score_candidates",
-    "start",
-]
+__all__ = ["Block", "Gallery", "Scratch", "finish", "new_block", "new_scratch", "scan_int8", "scan_products", "start"]
 
 # %% ../../nbs/api/search/scan.ipynb #0896cb28
 # numba's reference counting would cost more than these functions' own work, and they allocate nothing.
@@ -89,7 +78,7 @@ class Block(NamedTuple):
     waiting_bounds: Array
     waiting_items: Array
     waiting: Array  # how many
-    rescored: Array  # how many
+    rescored: Array  # how many, without ties for the k-th place, which no bound could rule out
 
 
 def new_block(vectors: Array, weights: Array, own: Array, k: int, room: int) -> Block:
@@ -161,7 +150,7 @@ def _update_test(gallery: Gallery, block: Block, query: int) -> None:
     test, terms = block.test[query], block.terms[query]
     limit = score / (units.length**2 * units.scale)
     block.limits[query] = limit + SLACK * abs(limit) + 1e-18
-    # Until k items are found the score is infinite, so it does not matter that `item` is -1.
+    # Both bounds are valid at any distance, so it does no harm that `item` is -1 until k items are found.
     excess = (score - gallery.offset[item]) * (2 if units.metric == COSINE else 1)
     length, error = terms[Q_CODED_LENGTH], terms[Q_ERROR]
     if units.metric == DOT or not excess < gallery.scale[item] * (length * units.length) ** 2:
@@ -190,11 +179,11 @@ def _offer(gallery: Gallery, block: Block, query: int, item: int, score: float) 
 
 @_inlined
 def _rescore(gallery: Gallery, block: Block, query: int, item: int) -> float:
-    block.rescored[query] += 1
     base = _exact_base(
         block.vectors[query], block.weights[query], gallery.vectors[item], gallery.weights[item], gallery.units.metric
     )
     score: float = _round_score(base * gallery.scale[item] + gallery.offset[item])
+    block.rescored[query] += score != block.best_scores[query, 0]
     _offer(gallery, block, query, item, score)
     return score
 
@@ -361,7 +350,7 @@ def _take_flagged(
         flagged &= flagged - 1
         member = word // _WORDS
         query, lowers = first_query + member, scratch.lowers[member]
-        if word % _WORDS == 0 and not mirrored and not block.rescored[query]:
+        if word % _WORDS == 0 and not mirrored and not block.rescored[query] and block.limits[query] == np.inf:
             _score_likeliest(gallery, block, query, tile * TILE, lowers[:count], scratch.flags[word:])
         bits, own = scratch.flags[word], block.terms[query]
         while bits:
@@ -398,12 +387,12 @@ def _scan_group(
 
 # %% ../../nbs/api/search/scan.ipynb #0db33693
 @_compiled
-def start(gallery: Gallery, block: Block, measured: Array) -> None:
-    """Set the state before the first tile, from what coding the queries has `measured`."""
+def start(gallery: Gallery, block: Block, measured: Array, to_beat: Array) -> None:
+    """Set the state before the first tile. Each heap is filled with item -1, at the score `to_beat`."""
     fill_query_terms(measured, gallery.units, block.terms)
     for query in range(len(block.own)):
         for place in range(block.best_scores.shape[1]):
-            block.best_scores[query, place], block.best_items[query, place] = np.inf, -1
+            block.best_scores[query, place], block.best_items[query, place] = to_beat[query], -1
         _update_test(gallery, block, query)
 
 
@@ -456,15 +445,6 @@ def scan_products(
                 mirrored,
                 scratch,
             )
-
-
-@_compiled
-def score_candidates(gallery: Gallery, block: Block, candidates: Array) -> None:
-    """In place of a scan: score each query's distinct `candidates`. Those of -1 are none."""
-    for query in range(len(candidates)):
-        for item in candidates[query]:
-            if item >= 0 and item != block.own[query]:
-                _rescore(gallery, block, query, item)
 
 
 @_compiled

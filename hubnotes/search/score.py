@@ -14,7 +14,7 @@ from ..data.checks import Array, Metric, Vectors, dense_rows, is_sparse, squared
 from ..runtime.work import map_threads, slices
 
 # %% auto #0
-__all__ = ["COSINE_NOISE", "Best", "Rows", "Score", "round_score"]
+__all__ = ["COSINE_NOISE", "Best", "Rows", "Score", "lengths_of", "round_score"]
 
 
 # %% ../../nbs/api/search/score.ipynb #7141e8fb
@@ -30,6 +30,10 @@ class Score:
     def of(cls, metric: Metric, n_gallery: int, *, scale: Any = 1.0, offset: Any = 0.0) -> Score:
         """A score from numbers or arrays; by default the plain metric."""
         return cls(metric, *(np.full(n_gallery, part, dtype=np.float64) for part in (scale, offset)))
+
+    def subset(self, items: Any) -> Score:
+        """The score of some of the items."""
+        return Score(self.metric, self.scale[items], self.offset[items])
 
     @property
     def is_plain(self) -> bool:
@@ -51,6 +55,14 @@ class Best(NamedTuple):
 
 
 # %% ../../nbs/api/search/score.ipynb #1d5745e2
+def lengths_of(vectors: Vectors) -> Array:
+    """Each row's length in float64, on all cores."""
+    if is_sparse(vectors) or vectors.size < 2**22:
+        return np.sqrt(squared_norms(vectors))
+    parts = slices(len(vectors), max(1, 2**21 // vectors.shape[1]))
+    return np.sqrt(np.concatenate(map_threads(lambda part: squared_norms(vectors[part]), parts)))
+
+
 @dataclass(frozen=True, eq=False)
 class Rows:
     """Checked vectors with the weight that the metric gives each. The vectors are never copied whole."""
@@ -63,13 +75,8 @@ class Rows:
         """Weigh `vectors` for `metric`."""
         if metric != "cosine":
             return cls(vectors, np.ones(vectors.shape[0]))
-        parts = slices(vectors.shape[0], max(1, vectors.shape[0] if is_sparse(vectors) else 2**21 // vectors.shape[1]))
-        lengths = np.sqrt(
-            squared_norms(vectors)
-            if len(parts) < 2
-            else np.concatenate(map_threads(lambda part: squared_norms(vectors[part]), parts))
-        )
-        if len(zeros := np.flatnonzero(lengths == 0)):
+        if not (lengths := lengths_of(vectors)).all():
+            zeros = np.flatnonzero(lengths == 0)
             raise ValueError(
                 f"{name} row {zeros[0]} is a zero vector ({len(zeros)} in all), which has no cosine. "
                 "Drop such rows, or use metric='euclidean'."
@@ -92,7 +99,9 @@ class Rows:
     def weighted(self, rows: Any) -> Vectors:
         """Some weighted rows in float64, sparse if the vectors are."""
         if is_sparse(self.vectors):
-            return self.vectors[rows].multiply(self.weights[rows, None]).tocsr()
+            part = self.vectors[rows]
+            values = part.data * np.repeat(self.weights[rows], np.diff(part.indptr))
+            return type(part)((values, part.indices, part.indptr), shape=part.shape)
         return self.dense(rows)
 
     def stored_like(self, other: Rows, rows: Any) -> Vectors:
@@ -101,13 +110,15 @@ class Rows:
 
     def is_same(self, other: Rows) -> bool:
         """Whether both are views of the very same dense rows."""
-        return not is_sparse(other.vectors) and bool(
-            self.vectors.__array_interface__ == other.vectors.__array_interface__
+        return (
+            len(self) == len(other)
+            and not is_sparse(other.vectors)
+            and bool(self.vectors.__array_interface__ == other.vectors.__array_interface__)
         )
 
     def sample(self) -> Array:
-        """At most 256 evenly spaced weighted rows."""
-        return self.dense(slice(None, None, -(-len(self) // 256)))
+        """32 to 256 evenly spaced weighted rows."""
+        return self.dense(slice(None, None, -(-len(self) // np.clip(len(self) // 32, 32, 256))))
 
     def centre(self) -> Array:
         """A point amid the rows: the mean of a sample, without its outliers."""

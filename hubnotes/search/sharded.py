@@ -47,7 +47,7 @@ class ShardedSearch(ExactSearch):
 
         def task(pair: tuple[slice, slice]) -> tuple[ExactSearch, Rows, Sequence[int], Array]:
             items, rows = pair
-            scores = (Score(score.metric, score.scale[items], score.offset[items]) for score in self.scores)
+            scores = (score.subset(items) for score in self.scores)
             return (
                 ExactSearch(self.gallery.subset(items), *scores, device=self.device),
                 queries.subset(rows),

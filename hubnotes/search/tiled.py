@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..data.checks import METRICS, Array, is_sparse, squared_norms
+from ..data.checks import METRICS, Array, Metric, is_sparse, squared_norms
 from ..runtime.work import map_threads, progress_bar, slices, thread_count
 from . import scan
-from .bounds import INT8, M_LENGTH, RAW, SLACK, TILE, UNIT, Units, encode, fill_item_terms
+from .bounds import M_LENGTH, SLACK, TILE, Units, encode, fill_item_terms, measure_as_stored
 from .int8 import GROUP, INSTRUCTIONS, PANEL, aligned_zeros, as_queries, new_panels
-from .score import Best, Rows, Score
+from .score import Best, Rows, Score, lengths_of
 
 # %% auto #0
 __all__ = ["TiledSearch"]
@@ -36,20 +36,20 @@ def _read_only(array: Array) -> Array:
     return view
 
 
-def _code(vectors: Array, weights: Array, centre: Array, kind: int) -> _Coded:
+def _code(vectors: Array, weights: Array, centre: Array, int8: bool) -> _Coded:
     count, dim = vectors.shape
-    panels = new_panels(count, dim) if kind == INT8 else _NO_PANELS
-    floats = np.empty((count, dim), dtype=np.float32) if kind == UNIT else _NO_FLOATS
+    panels = new_panels(count, dim) if int8 else _NO_PANELS
+    floats = _NO_FLOATS if int8 else np.empty((count, dim), dtype=np.float32)
     measured = np.empty((count, 5))
 
     def store(part: slice) -> None:
-        encode(vectors[part], weights[part], centre, kind, panels[part.start // PANEL :], floats[part], measured[part])
+        encode(vectors[part], weights[part], centre, int8, panels[part.start // PANEL :], floats[part], measured[part])
 
     map_threads(store, slices(count, max(1, 2**20 // ((dim + 64) * PANEL)) * PANEL), label="coding")
-    return _Coded(panels if kind == INT8 else floats if kind == UNIT else vectors, measured)
+    return _Coded(panels if int8 else floats, measured)
 
 
-def _code_gallery(rows: Rows, int8: bool) -> tuple[_Coded, Array]:
+def _code_gallery(rows: Rows, metric: Metric, int8: bool) -> tuple[_Coded, Array]:
     """The codes, and the centre that they are taken from."""
     vectors, weights, centre = _read_only(rows.vectors), _read_only(rows.weights), rows.centre()
     if (
@@ -57,11 +57,10 @@ def _code_gallery(rows: Rows, int8: bool) -> tuple[_Coded, Array]:
         and vectors.dtype == np.float32
         and centre @ centre <= 30 * np.median(squared_norms(rows.sample() - centre))
     ):
-        coded = _code(vectors, weights, np.zeros_like(centre), RAW)
-        lengths = coded.measured[:, M_LENGTH] / weights
+        lengths = 1 / weights if metric == "cosine" else lengths_of(vectors)
         if ((lengths == 0) | ((lengths > 1e-10) & (lengths < 1e10))).all():  # their products fit float32
-            return coded, np.zeros_like(centre)
-    return _code(vectors, weights, centre, INT8 if int8 else UNIT), centre
+            return _Coded(vectors, measure_as_stored(lengths * weights, weights, len(centre))), np.zeros_like(centre)
+    return _code(vectors, weights, centre, int8), centre
 
 
 def _typical(values: Array) -> float:
@@ -92,7 +91,7 @@ class TiledSearch:
     def __init__(self, rows: Rows, scores: Sequence[Score], *, int8: bool) -> None:
         count, dim = rows.vectors.shape
         self.int8, self.rescored, self.n_tiles = int8, 0, -(-count // TILE)
-        self.coded, self.centre = _code_gallery(rows, int8)
+        self.coded, self.centre = _code_gallery(rows, scores[0].metric, int8)
         length, product_error = (
             _typical(self.coded.measured[:, M_LENGTH]),
             SLACK + (0 if int8 else (dim + 2) * 2.0**-23),
@@ -112,8 +111,12 @@ class TiledSearch:
             fill_item_terms(self.coded.measured, arrays[2], arrays[3], units, terms)
             self.galleries.append(scan.Gallery(arrays[0], arrays[1], arrays[2], arrays[3], terms, units))
 
-    def search(self, queries: Rows, ks: Sequence[int], own: Array, *, candidates: Array | None = None) -> list[Best]:
-        """The `ks[i]` best items of each query under score i, among its `candidates` if given, and never `own`."""
+    def search(self, queries: Rows, ks: Sequence[int], own: Array, *, to_beat: Array | None = None) -> list[Best]:
+        """The `ks[i]` best items of each query under score i. Query j never gets item `own[j]`.
+
+        With `to_beat`, shape (scores, queries), only better items are looked for. Places that stay empty hold item -1.
+        """
+        limits = np.full((len(ks), len(queries)), np.inf) if to_beat is None else to_beat
         found = [Best(np.empty((len(queries), k)), np.empty((len(queries), k), dtype=np.int64)) for k in ks]
         gallery = self.galleries[0].vectors
 
@@ -121,20 +124,19 @@ class TiledSearch:
             vectors = queries.vectors[rows].toarray() if is_sparse(queries.vectors) else queries.vectors[rows]
             vectors = _read_only(vectors.astype(np.promote_types(vectors.dtype, gallery.dtype), copy=False))
             weights = _read_only(queries.weights[rows])
-            coded = _code(vectors, weights, self.centre, INT8 if self.int8 else UNIT)
+            coded = _code(vectors, weights, self.centre, self.int8)
             blocks = [scan.new_block(vectors, weights, own[rows].astype(np.int64), k, 512 + 8 * k) for k in ks]
-            for scanned, block in zip(self.galleries, blocks, strict=False):
-                scan.start(scanned, block, coded.measured)
-                if candidates is not None:
-                    scan.score_candidates(scanned, block, candidates[rows])
-            if candidates is None:
-                self._scan(blocks, coded.codes, (0, len(vectors)), (0, self.n_tiles), mirrored=False)
+            for scanned, block, limit in zip(self.galleries, blocks, limits, strict=False):
+                scan.start(scanned, block, coded.measured, limit[rows])
+            self._scan(blocks, coded.codes, (0, len(vectors)), (0, self.n_tiles), mirrored=False)
             for scanned, block, best in zip(self.galleries, blocks, found, strict=False):
                 scan.finish(scanned, block, (0, len(vectors)))
                 best.scores[rows], best.items[rows] = block.best_scores, block.best_items
             return int(blocks[0].rescored.sum())
 
-        threads = thread_count() if len(queries) > GROUP else 1
+        threads = (
+            thread_count() if len(queries) > GROUP and len(queries) * (gallery.size + 10**5 * max(ks)) > 5e7 else 1
+        )
         largest = max(GROUP, min(384 if self.int8 else 768, 2**18 // max(ks), max(96, _STEP_WORK // gallery.size)))
         n_blocks = -(-len(queries) // (largest * threads)) * threads  # as many for each thread
         size = -(-len(queries) // (n_blocks * GROUP)) * GROUP
@@ -147,7 +149,7 @@ class TiledSearch:
         count, dim = gallery.vectors.shape
         room = max(16, min(2**25 // count, 96 + 16 * k))
         block = scan.new_block(gallery.vectors, gallery.weights, np.arange(count), k, room)
-        scan.start(gallery, block, self.coded.measured)
+        scan.start(gallery, block, self.coded.measured, np.full(count, np.inf))
         n_parts = 2 * threads * max(1, round(count * ((dim + 64) / _STEP_WORK) ** 0.5 / (2 * threads)))
         edges = np.linspace(0, self.n_tiles, n_parts + 1).round().astype(int).tolist()
 
