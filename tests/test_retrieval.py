@@ -22,6 +22,7 @@ import hubnotes as hn
 from hubnotes.data.download import data_home
 from hubnotes.data.public import PUBLIC_TEST_SETS, load_sts
 from hubnotes.retrieval import kernel_reader, vectors
+from hubnotes.retrieval.classifier import default_encoder
 from hubnotes.retrieval.pair_model import PairModel, PairReader, _Marginal
 
 TINY = "google/bert_uncased_L-2_H-128_A-2"
@@ -276,11 +277,12 @@ print("faiss" in sys.modules)
 
 
 @pytest.mark.model(MULTILINGUAL)
-def test_japanese_with_a_multilingual_model():
+def test_japanese_gets_a_multilingual_model():
     """The sentences are model-written."""
     texts = ["後半に決勝点を挙げた。", "投手が完封勝利を収めた。", "株価が大きく下落した。", "銀行が金利を引き上げた。"]
     corpus = ["監督が試合後に選手を称えた。", "円安で輸出企業の利益が増えた。"]
-    classifier = new(encoder=MULTILINGUAL).fit(texts, ["スポーツ", "スポーツ", "経済", "経済"], corpus=corpus)
+    classifier = new(encoder=None).fit(texts, ["スポーツ", "スポーツ", "経済", "経済"], corpus=corpus)
+    assert classifier.vectors_of_.encoder.name == MULTILINGUAL and default_encoder(["café", "Ångström", "🙂"]) != MULTILINGUAL
     assert classifier.predict(["チームが大会で優勝した。", "物価の上昇が続いている。"]).tolist() == ["スポーツ", "経済"]
 
 

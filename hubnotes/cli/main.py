@@ -158,7 +158,9 @@ def _parser() -> argparse.ArgumentParser:
         "--label-column", metavar="C", help="the column of labels (default: label, or a name like it)"
     )
     classify.add_argument(
-        "--model", metavar="NAME", help="a Hugging Face sentence encoder (default: intfloat/e5-small-v2, for English)"
+        "--model",
+        metavar="NAME",
+        help="a Hugging Face sentence encoder (default: English, or multilingual if not in Latin script)",
     )
     classify.add_argument(
         "--evidence", type=int, default=3, metavar="N", help="documents to show for each text (default: 3)"

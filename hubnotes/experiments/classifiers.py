@@ -24,7 +24,7 @@ from ..encoders.fingerprint import encoder_fingerprint
 from ..encoders.pretrained import load_model
 from ..explain.plausibility import merge_classes
 from ..hubs.measures import hubness
-from ..retrieval.classifier import DEFAULT_ENCODER, RetrievalClassifier
+from ..retrieval.classifier import RetrievalClassifier, default_encoder
 from ..search.neighbors import Neighbors
 from .profiles import Settings, load_datasets, setting_for
 from .store import Compute, Entry, fill_from_cluster
@@ -155,7 +155,11 @@ class Run:
                 setting_for(settings.default_encoder, dataset),
                 setting_for(settings.max_tokens, dataset),
             )
-            chosen = {"encoder": encoder or DEFAULT_ENCODER, "max_tokens": max_tokens, "reduction": self.reduction}
+            chosen = {
+                "encoder": encoder or default_encoder(dataset.items.tolist()),
+                "max_tokens": max_tokens,
+                "reduction": self.reduction,
+            }
         else:
             chosen = {name: setting_for(getattr(settings, name), dataset) for name in ("learning_rate", "batch_size")}
             chosen |= {"encoder": settings.retriever, "reader": settings.reader, "n_documents": settings.documents}

@@ -6,7 +6,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -27,13 +28,23 @@ if TYPE_CHECKING:
     from hubnotes.retrieval.pair_model import PairModel
 
 # %% auto #0
-__all__ = ["DEFAULT_ENCODER", "MAX_CLASSES", "RetrievalClassifier"]
+__all__ = ["DEFAULT_ENCODER", "MAX_CLASSES", "MULTILINGUAL_ENCODER", "RetrievalClassifier", "default_encoder"]
 
 # %% ../../nbs/api/retrieval/classifier.ipynb #5134acd5
 DEFAULT_ENCODER = "intfloat/e5-small-v2"
+MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MAX_CLASSES = 2000
 _FORMAT, _FILE = "hubnotes classifier", "classifier.npz"
 _PROBE = "A sentence that shows whether the encoder is still the same."
+
+
+def default_encoder(texts: Sequence[str]) -> str:
+    """The English encoder, unless a fifth of the texts are largely in a script other than Latin."""
+    sample = [[char for char in text[:500] if char.isalpha()] for text in texts[:: -(-len(texts) // 500)]]
+    foreign = [
+        3 * sum("LATIN" not in unicodedata.name(char, "") for char in letters) > len(letters) for letters in sample
+    ]
+    return MULTILINGUAL_ENCODER if np.mean(foreign) > 0.2 else DEFAULT_ENCODER
 
 
 def _as_corpus(texts: Any, name: str) -> list[str]:
@@ -57,8 +68,9 @@ def _as_classes(labels: Any, count: int) -> tuple[Array, Array]:
 class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """Classify each text by reading it beside the documents that it retrieves.
 
-    `encoder` is the retriever, a Hugging Face model or a folder; the default is for English. `n_documents` is k: by
-    default 20, or 5 with a `reader`; 0 retrieves nothing. `max_tokens` cuts a text, or with a `reader` the pair.
+    `encoder` is the retriever, a Hugging Face model or a folder; by default an English one, or a multilingual one for
+    other scripts than Latin. `n_documents` is k: by default 20, or 5 with a `reader`; 0 retrieves nothing.
+    `max_tokens` cuts a text, or with a `reader` the pair.
     `reduction` names the hubness reduction of the default model's search, or is None.
     `cache=False` writes nothing to disk.
     """
@@ -66,7 +78,7 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def __init__(
         self,
         *,
-        encoder: str | Path = DEFAULT_ENCODER,
+        encoder: str | Path | None = None,
         reader: str | Path | None = None,
         n_documents: int | None = None,
         max_tokens: int | None = None,
@@ -79,29 +91,19 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         cache: bool = True,
         progress: bool = True,
     ) -> None:
-        self.encoder, self.reader, self.n_documents, self.max_tokens, self.reduction = (
-            encoder,
-            reader,
-            n_documents,
-            max_tokens,
-            reduction,
-        )
-        self.epochs, self.learning_rate, self.batch_size, self.random_state = (
-            epochs,
-            learning_rate,
-            batch_size,
-            random_state,
-        )
-        self.device, self.cache, self.progress = device, cache, progress
+        self.encoder, self.reader, self.n_documents = encoder, reader, n_documents
+        self.max_tokens, self.reduction = max_tokens, reduction
+        self.epochs, self.learning_rate, self.batch_size = epochs, learning_rate, batch_size
+        self.random_state, self.device, self.cache, self.progress = random_state, device, cache, progress
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.string, tags.input_tags.two_d_array = True, False
         return tags
 
-    def _text_vectors(self) -> TextVectors:
+    def _text_vectors(self, encoder: str | Path) -> TextVectors:
         return TextVectors(
-            str(self.encoder), max_tokens=self.max_tokens, device=self.device, cache=self.cache, progress=self.progress
+            str(encoder), max_tokens=self.max_tokens, device=self.device, cache=self.cache, progress=self.progress
         )
 
     def _new_model(self, vectors_of: TextVectors, corpus: Corpus, n_classes: int, k: int) -> KernelModel | PairModel:
@@ -131,7 +133,7 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             check_choice(self.reduction, "reduction", REDUCTIONS)
         if len(set(map(copy_key, texts))) < 2:
             raise ValueError("texts holds only copies of one text, so there is nothing to tell the classes apart by.")
-        vectors_of = self._text_vectors()
+        vectors_of = self._text_vectors(encoder := self.encoder or default_encoder(texts))
         documents = Corpus.of(texts + unlabelled if k else texts, vectors_of)
         model = self._new_model(vectors_of, documents, len(names), min(k, len(documents) - 1))
         if isinstance(model, KernelModel):
@@ -140,7 +142,7 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             settings = {"epochs": self.epochs, "learning_rate": self.learning_rate, "batch_size": self.batch_size}
             model.fit(texts, classes, seed=seed, progress=self.progress, **settings)
         self.classes_, self.n_labelled_, self.model_, self.vectors_of_ = names, len(texts), model, vectors_of
-        self._fitted_with = self.get_params()
+        self._fitted_with = self.get_params() | {"encoder": encoder}
         return self
 
     def add_documents(self, texts: Any) -> Self:
@@ -184,12 +186,8 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def _table(self, evidence: Evidence, first: int, top: int | None) -> pd.DataFrame:
         corpus, marginal, weights = self.model_.corpus, evidence.marginal, weights_of(evidence.similarities)
         text, rank = np.indices(evidence.documents[:, :top].shape).reshape(2, -1)
-        documents, best, read = (
-            evidence.documents[text, rank],
-            marginal.argmax(axis=1)[text],
-            evidence.probabilities[text, rank],
-        )
-        numbers = corpus.numbers[documents]
+        documents, read = evidence.documents[text, rank], evidence.probabilities[text, rank]
+        best, numbers = marginal.argmax(axis=1)[text], corpus.numbers[documents]
         unlabelled = numbers >= self.n_labelled_
         table = pd.DataFrame(
             {
@@ -242,7 +240,7 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             check_choice(name, "setting to change", ("encoder", "reader", "device", "cache", "progress"))
         with load_arrays(Path(folder, _FILE), kind=_FORMAT, version=1) as (arrays, settings):
             loaded = cls(**settings["parameters"] | changes)
-            vectors_of = loaded._text_vectors()
+            vectors_of = loaded._text_vectors(str(loaded.encoder))
             probe = vectors_of([_PROBE])
             if probe.shape != arrays["probe"].shape or not np.allclose(probe, arrays["probe"], atol=2e-3):
                 raise ValueError(

@@ -108,12 +108,8 @@ class _Fitting:
         features, prior, dim = self.features, self.targets[known].mean(axis=0), self.vectors.shape[1]
         alpha, n_parts = np.zeros_like(self.targets), -(-len(known) // _PART)
         for part in (known[start::n_parts] for start in range(n_parts)):
-            alpha[part] = (
-                kernel_ridge(
-                    _combined(self.kernels(part), kernel), self.targets[part] - prior, kernel.penalty / n_parts
-                )
-                / n_parts
-            )
+            matrix = _combined(self.kernels(part), kernel)
+            alpha[part] = kernel_ridge(matrix, self.targets[part] - prior, kernel.penalty / n_parts) / n_parts
         on_dense, on_words = (np.zeros((size, len(prior)), dtype=np.float32) for size in (dim, self.words.shape[1]))
         blank = Reader(self.vectors[:0], self.evidence[:0], alpha[:0], alpha[:0], on_dense, on_words, on_dense, prior)
         teacher = replace(
@@ -126,10 +122,8 @@ class _Fitting:
         )
         votes = teacher.document_scores(features.profiles)
         guesses = (teacher.text_scores(features.vectors, features.words) + features.retrieved @ votes).argmax(axis=1)
-        targets, weights = (
-            (guesses[:, None] == np.arange(len(prior))).astype(np.float32),
-            np.full(len(guesses), _GUESS_WEIGHT, dtype=np.float32),
-        )
+        targets = (guesses[:, None] == np.arange(len(prior))).astype(np.float32)
+        weights = np.full(len(guesses), _GUESS_WEIGHT, dtype=np.float32)
         weights[self.rows] = 0  # held-out texts are unseen, as new ones will be
         targets[self.rows[known]], weights[self.rows[known]] = self.targets[known], 1
         mean = weights @ targets / weights.sum()
@@ -159,18 +153,11 @@ def _best_mix(scores: Array, weights: Array, targets: Array) -> Array:
         slope = (weights[..., None] * targets[:, None] - right[..., None]) * read / likelihood[..., None]
         apart, size = logs - logs.mean(), logs.mean() - np.log(_TYPICAL_MIX)
         prior = apart @ apart + 2 * size**2
-        return -np.log(likelihood).sum(dtype=np.float64) + prior, 2 * apart + 4 * size / 3 - np.exp(
-            logs
-        ) * np.tensordot(scores, slope, 3)
+        gradient = 2 * apart + 4 * size / 3 - np.exp(logs) * np.tensordot(scores, slope, 3)
+        return -np.log(likelihood).sum(dtype=np.float64) + prior, gradient
 
-    return np.asarray(
-        np.exp(
-            minimize(
-                loss, np.log(np.full(3, _TYPICAL_MIX)), jac=True, method="L-BFGS-B", bounds=[(-5, 5)] * 3, tol=1e-5
-            ).x
-        ),
-        dtype=np.float32,
-    )
+    best = minimize(loss, np.log(np.full(3, _TYPICAL_MIX)), jac=True, method="L-BFGS-B", bounds=[(-5, 5)] * 3, tol=1e-5)
+    return np.asarray(np.exp(best.x), dtype=np.float32)
 
 
 def _cross_validated_mix(fitting: _Fitting, kernel: Kernel, progress: bool) -> Array:
@@ -180,9 +167,8 @@ def _cross_validated_mix(fitting: _Fitting, kernel: Kernel, progress: bool) -> A
     for fold in progress_bar(range(_FOLDS), label="cross-validating", show=progress):
         held = np.sort(by_class[fold::_FOLDS])
         known = np.setdiff1d(by_class, held)
-        held = held[targets[held] @ targets[known].any(axis=0) > 0][
-            :room
-        ]  # a class that is wholly held out cannot be learned
+        learnable = targets[held] @ targets[known].any(axis=0) > 0  # a class that is wholly held out is not
+        held = held[learnable][:room]
         if len(held):
             found = retrieved[fitting.rows[held]]
             documents = found.indices.reshape(len(held), k) if found.nnz else np.zeros((len(held), 1), dtype=int)

@@ -89,21 +89,16 @@ class _Shard:
             estimates[:, :count].addcmul_((own / unit * lowest).float()[:, None], (spread / lowest).float())
         estimates[:, count:] = torch.inf
         values, items = _smallest(estimates, depth)
-        sizes = self.constant.abs().max() + own.abs() * spread.max()
-        slack = (
-            errors * (self.length + self.error)
-            + lengths * (self.error + (dim + 8) * 2.0**-22 * self.length)
-            + 2.0**-20 * sizes
+        added = self.constant.abs().max() + own.abs() * spread.max()
+        lost_in_float16 = errors * (self.length + self.error) + lengths * self.error
+        lost_in_float32 = (dim + 8) * 2.0**-22 * lengths * self.length + 2.0**-20 * added
+        cancelling = (self.longest + self.centre.norm()) * queries.norm(dim=1) * (self.metric == "dot")
+        lost_in_float64 = self.scale.max() * (
+            2.0**-36 * (own.abs() + cancelling) + COSINE_NOISE * (self.metric == "cosine")
         )
-        reach = self.longest + self.centre.norm()
-        slack += (
-            2.0**-36 * self.share.max() * (own.abs() + reach * queries.norm(dim=1) * (self.metric == "dot"))
-            + COSINE_NOISE * (self.metric == "cosine") * self.scale.max()
-        )
-        bound = values[:, -1].double() * unit + own * lowest - slack
-        return items.clamp(max=count - 1), bound.where(
-            sizes / unit < 1e37, -torch.inf
-        )  # else float32 may have overflowed
+        bound = values[:, -1].double() * unit + own * lowest - lost_in_float16 - lost_in_float32 - lost_in_float64
+        may_have_overflowed = ~(added / unit < 1e37)
+        return items.clamp(max=count - 1), bound.masked_fill(may_have_overflowed, -torch.inf)
 
     def exact(self, queries: Tensor, items: Tensor) -> Tensor:
         """The scores of each query's `items`."""
