@@ -12,6 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import approx_fprime
+from scipy.sparse import csr_array
 from scipy.special import softmax
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
@@ -217,6 +218,15 @@ def test_more_labels_than_one_kernel_takes(monkeypatch):
     assert (new().fit(NEWS.items[::2], NEWS.classes[::2]).predict(CORPUS) == whole).mean() > 0.85
 
 
+def test_a_rare_class_is_still_predicted():
+    rng, classes = np.random.default_rng(0), (np.arange(3000) % 25 == 0).astype(int)
+    points = kernel_reader.unit(rng.normal(size=(3000, 60)) + 4 * np.eye(60)[classes]).astype(np.float32)
+    nothing = csr_array((3000, 1), dtype=np.float32), csr_array((3000, 3000), dtype=np.float32)
+    features = kernel_reader.Features(points, nothing[0], points, nothing[1])
+    reader = kernel_reader.fit_reader(features, np.arange(200), classes[:200], seed=0)[0]
+    assert reader.text_scores(points, features.words).argmax(axis=1)[classes == 1].mean() > 0.7
+
+
 def test_the_mix_follows_the_true_gradient(monkeypatch):
     rng, minimize = np.random.default_rng(0), kernel_reader.minimize
 
@@ -282,7 +292,10 @@ def test_japanese_gets_a_multilingual_model():
     texts = ["後半に決勝点を挙げた。", "投手が完封勝利を収めた。", "株価が大きく下落した。", "銀行が金利を引き上げた。"]
     corpus = ["監督が試合後に選手を称えた。", "円安で輸出企業の利益が増えた。"]
     classifier = new(encoder=None).fit(texts, ["スポーツ", "スポーツ", "経済", "経済"], corpus=corpus)
-    assert classifier.vectors_of_.encoder.name == MULTILINGUAL and default_encoder(["café", "Ångström", "🙂"]) != MULTILINGUAL
+    assert (
+        classifier.vectors_of_.encoder.name == MULTILINGUAL
+        and default_encoder(["café", "Ångström", "🙂"]) != MULTILINGUAL
+    )
     assert classifier.predict(["チームが大会で優勝した。", "物価の上昇が続いている。"]).tolist() == ["スポーツ", "経済"]
 
 

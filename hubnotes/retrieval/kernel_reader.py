@@ -80,10 +80,10 @@ _KERNELS = [Kernel(1, words, evidence, penalty) for words, evidence, penalty in 
 
 
 class _Fitting:
-    """`rows` of the corpus have the class shares `targets`."""
+    """`rows` of the corpus have the class shares `targets`. `gains` stretch each class's scores."""
 
-    def __init__(self, features: Features, rows: Array, targets: Array) -> None:
-        self.features, self.rows, self.targets = features, rows, targets
+    def __init__(self, features: Features, rows: Array, targets: Array, gains: Array) -> None:
+        self.features, self.rows, self.targets, self.gains = features, rows, targets, gains
         evidence = features.retrieved @ features.profiles
         self.dense = np.hstack([features.vectors, evidence]) * np.float32(0.5**0.5)
         self.vectors, self.words, self.evidence = features.vectors[rows], features.words[rows], unit(evidence[rows])
@@ -110,6 +110,7 @@ class _Fitting:
         for part in (known[start::n_parts] for start in range(n_parts)):
             matrix = _combined(self.kernels(part), kernel)
             alpha[part] = kernel_ridge(matrix, self.targets[part] - prior, kernel.penalty / n_parts) / n_parts
+        alpha *= self.gains
         on_dense, on_words = (np.zeros((size, len(prior)), dtype=np.float32) for size in (dim, self.words.shape[1]))
         blank = Reader(self.vectors[:0], self.evidence[:0], alpha[:0], alpha[:0], on_dense, on_words, on_dense, prior)
         teacher = replace(
@@ -127,10 +128,11 @@ class _Fitting:
         weights[self.rows] = 0  # held-out texts are unseen, as new ones will be
         targets[self.rows[known]], weights[self.rows[known]] = self.targets[known], 1
         mean = weights @ targets / weights.sum()
-        on_both = linear_ridge(self.dense, weights, targets - mean, penalty=1) * np.float32(0.5**0.5)
+        targets, bias = (targets - mean) * self.gains, mean + (mean - prior) * (self.gains - 1)
+        on_both = linear_ridge(self.dense, weights, targets, penalty=1) * np.float32(0.5**0.5)
         students = (
-            replace(blank, on_vector=on_both[:dim], on_profile=on_both[dim:], bias=mean),
-            replace(blank, on_words=linear_ridge(features.words, weights, targets - mean, penalty=0.5), bias=mean),
+            replace(blank, on_vector=on_both[:dim], on_profile=on_both[dim:], bias=bias),
+            replace(blank, on_words=linear_ridge(features.words, weights, targets, penalty=0.5), bias=bias),
         )
         return [(teacher, votes), *((student, student.document_scores(features.profiles)) for student in students)]
 
@@ -198,7 +200,8 @@ def fit_reader(
     counts = np.zeros((len(distinct), classes.max() + 1), dtype=np.float32)
     np.add.at(counts, (places, classes), 1)
     order = np.random.default_rng(seed).permutation(len(distinct))
-    fitting = _Fitting(features, distinct[order], (counts / counts.sum(axis=1, keepdims=True))[order])
+    gains = np.sqrt(len(classes) / counts.shape[1] / counts.sum(axis=0))
+    fitting = _Fitting(features, distinct[order], (counts / counts.sum(axis=1, keepdims=True))[order], gains)
     kernel = fitting.choose_kernel()
     mix = _cross_validated_mix(fitting, kernel, progress)
     readers, votes = zip(*fitting.regressions(kernel, np.arange(len(distinct))), strict=True)

@@ -5,12 +5,12 @@
 # %% ../../nbs/api/runtime/cluster.ipynb #6ff2b077
 from __future__ import annotations
 
-import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
+from uuid import uuid4
 
 from .work import Result, Task
 
@@ -41,18 +41,17 @@ def connect(scheduler: Any) -> Iterator[Any]:
         yield client
 
 
-# A task uses all of its worker's cores and seeds torch for the whole process, so a worker's threads take turns.
-_ONE_AT_A_TIME = threading.Lock()
-
-
 class _Job:
     """Keeps Dask from looking for tasks of its own inside the input."""
 
     def __init__(self, work: Callable[[Any], Any], task: Any) -> None:
-        self.work, self.task = work, task
+        from dask.utils import SerializableLock
+
+        # A task uses all of its worker's cores and seeds torch for the whole process, so a worker's threads take turns.
+        self.work, self.task, self.turn = work, task, SerializableLock("hubnotes")
 
     def __call__(self) -> Any:
-        with _ONE_AT_A_TIME:
+        with self.turn:
             return self.work(self.task)
 
 
@@ -72,7 +71,7 @@ def map_cluster(work: Callable[[Task], Result], tasks: Iterable[Task], scheduler
                         "ignore", "Sending large graph"
                     )  # meant: scattered data would die with its worker
                     for number, task in islice(numbered, max(0, 2 * max(workers, 1) - len(out))):
-                        out[client.submit(_Job(work, task), pure=False)] = number
+                        out[client.submit(_Job(work, task), key=f"hubnotes-{uuid4()}")] = number
                 if not out:
                     return
                 with client.as_current():
