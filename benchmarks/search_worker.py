@@ -15,7 +15,7 @@ def unit(rows):
 
 def with_hubnotes(gallery, case):
     import hubnotes as hn
-    import hubnotes.search.tiled  # as after the first half second of searching
+    import hubnotes.search.tiled  # as after the first large search
 
     options = {"metric": case["metric"], "reduction": case.get("reduction"), "device": "cpu"}
     if case["group"] == "one query":

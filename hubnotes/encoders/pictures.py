@@ -45,10 +45,13 @@ class _VisionEncoder(Encoder):
         return states[:, 0] if states.ndim == 3 else states.mean(dim=(2, 3))
 
 
-def embed_pictures(model: str | None, paths: Sequence[Path]) -> Array:
+def embed_pictures(model: str | None, paths: Sequence[Path], device: str | None = None) -> Array:
     """The vectors of picture files under a Hugging Face vision model, or under ResNet-18 if `model` is None."""
     encoder = ResNet18() if model in (None, "resnet18") else _VisionEncoder(str(model))
     parts = progress_bar(slices(len(paths), 256), label="embedding")
     return np.concatenate(
-        [embed(encoder, square_pictures(paths[part], side=224), batch_size=16, progress=False) for part in parts]
+        [
+            embed(encoder, square_pictures(paths[part], side=224), batch_size=16, device=device, progress=False)
+            for part in parts
+        ]
     )

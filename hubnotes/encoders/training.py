@@ -28,7 +28,7 @@ from hubnotes.data.checks import (
 )
 
 from ..runtime.devices import one_thread_each, pick_device, seeded
-from ..runtime.work import map_threads, progress_bar, slices
+from ..runtime.work import map_threads, progress_bar, slices, thread_count
 from .base import Inputs, Recipe, as_encoder
 from .losses import DEFAULT_MARGINS, CrossEntropyLoss, TripletLoss
 
@@ -265,7 +265,7 @@ def embed(
     batches, spread = [order[part] for part in slices(len(order), size)], False
     if target.type == "cpu" and batch_size is None and wrapped.cpu_batch_tokens and inputs.lengths is not None:
         batches = _batches_of_tokens(order, inputs.lengths, wrapped.cpu_batch_tokens)
-        spread = len(batches) > 2 * torch.get_num_threads()
+        spread = len(batches) > 2 * thread_count() and thread_count() >= torch.get_num_threads()
     modes = {layer: layer.training for layer in wrapped.modules()}
     try:
         with (

@@ -63,9 +63,8 @@ def accuracy_table(results: pd.DataFrame) -> pd.DataFrame:
 
 def evidence_table(results: pd.DataFrame) -> pd.DataFrame:
     """For each condition that retrieves: what random documents cost, and the hubness and IST of the first document."""
-    rows = results.assign(condition=conditions(results), reduction=results["reduction"].fillna("none"))[
-        results["size"] != ALONE
-    ]
+    rows = results.assign(condition=conditions(results), reduction=results["reduction"].fillna("none"))
+    rows = rows[rows["size"] != ALONE]
     return (
         rows.sort_values("model", ascending=False, kind="stable")
         .groupby(["dataset", "n_labelled", "condition", "reduction"], sort=False)

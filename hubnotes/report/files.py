@@ -37,7 +37,7 @@ def _embed_missing(
         if isinstance(side.items[0], Path):
             from hubnotes.encoders.pictures import embed_pictures
 
-            side.vectors = embed_pictures(model, side.items)
+            side.vectors = embed_pictures(model, side.items, device)
         else:
             from hubnotes.encoders.pretrained import PretrainedEncoder
 

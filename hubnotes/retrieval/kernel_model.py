@@ -22,6 +22,7 @@ from ..hubs.catalogue import as_reduction
 from ..hubs.reduction import Space, State
 from ..index.fitted import Fitted
 from ..runtime.work import slices
+from ..search.backend import Backend
 from .evidence import NO_DOCUMENT, Corpus, Evidence, weights_of
 from .kernel_reader import SETTING_NAMES, Features, Reader, fit_reader, unit
 from .vectors import TextVectors
@@ -56,14 +57,13 @@ class KernelModel:
 
     def _index(self, corpus: Corpus, state: State | None = None) -> tuple[Array, Fitted]:
         vectors = self._centred(corpus.vectors)
-        return vectors, Fitted(Space(vectors, "cosine"), self.reduction, state)
+        backend = Backend("cpu" if self.vectors_of.device == "cpu" else None)  # a GPU serves large searches only
+        return vectors, Fitted(Space(vectors, "cosine", backend=backend), self.reduction, state)
 
     def fit(self, texts: Sequence[str], classes: Array, *, seed: int, progress: bool = True) -> None:
         """Learn the `classes` of `texts`, which are all in the corpus."""
-        count = len(self.corpus)
-        self.centre = self.corpus.vectors.sum(axis=0, dtype=np.float64).astype(np.float32) / np.float32(
-            count + 1
-        )  # so that no row is 0
+        total = self.corpus.vectors.sum(axis=0, dtype=np.float64).astype(np.float32)
+        self.centre = total / np.float32(len(self.corpus) + 1)  # just short of the mean, so that no row becomes 0
         self.vectors, self.index = self._index(self.corpus)
         self.counter = _word_counter(max_features=min(2**17, 2**25 // (int(classes.max()) + 1)))
         words = csr_array(self.counter.fit_transform(self.corpus.texts))
@@ -133,9 +133,8 @@ class KernelModel:
 
 def _cosines(queries: Array, vectors: Array, documents: Array) -> Array:
     parts = slices(len(queries), max(1, 2**10 // documents.shape[1]))
-    return np.concatenate([np.vecdot(queries[part, None], vectors[documents[part]]) for part in parts]).astype(
-        np.float64
-    )
+    cosines = [np.vecdot(queries[part, None], vectors[documents[part]]) for part in parts]
+    return np.concatenate(cosines, dtype=np.float64)
 
 
 def _nearest(index: Fitted, vectors: Array, queries: Array, k: int, own: Array) -> tuple[Array, Array]:

@@ -40,9 +40,8 @@ class TextVectors:
         cache: bool = True,
         progress: bool = True,
     ) -> None:
-        self.encoder = PretrainedEncoder(name, normalize=True, role="query", max_tokens=max_tokens).requires_grad_(
-            False
-        )
+        self.encoder = PretrainedEncoder(name, normalize=True, role="query", max_tokens=max_tokens)
+        self.encoder.requires_grad_(False)
         self.device, self.cache, self.progress = device, cache, progress
 
     @cached_property

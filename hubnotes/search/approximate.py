@@ -84,18 +84,15 @@ class ApproximateSearch(ExactSearch):
         order = cells.nearest(queries.subset(sample[:_SAMPLE]), cells.count)
         needed = np.take_along_axis(order.argsort(axis=1), cells.cell_of[truth.items[:_SAMPLE]], axis=1)
         visits = int(np.quantile(needed, self.target, method="higher")) + 1
-        if np.bincount(cells.cell_of, minlength=cells.count)[order[:, :visits]].sum(
-            axis=1
-        ).mean() > _LARGEST_SHARE * len(self.gallery):
+        sizes = np.bincount(cells.cell_of, minlength=cells.count)
+        if sizes[order[:, :visits]].sum(axis=1).mean() > _LARGEST_SHARE * len(self.gallery):
             return super()._search(queries, ks, own)
 
         found = [Best(np.full((len(queries), k), np.inf), np.full((len(queries), k), -1)) for k in ks]
         for part in slices(len(queries), 2**23 // visits):
             nearest = cells.nearest(queries.subset(part), visits)
-            for chosen in (
-                nearest[:, :1],
-                nearest[:, 1:],
-            ):  # the nearest cell first, so that the others have little to offer
+            # The nearest cell comes first, so that the others have little to offer.
+            for chosen in (nearest[:, :1], nearest[:, 1:]):
                 for members, places in zip(
                     progress_bar(cells.members, label="searching"), _groups(chosen.ravel(), cells.count), strict=True
                 ):
@@ -116,15 +113,9 @@ class ApproximateSearch(ExactSearch):
             int8=INSTRUCTIONS is not None,
         )
         places = np.searchsorted(members, own[rows]).clip(max=len(members) - 1)
-        own_here, to_beat = (
-            np.where(members[places] == own[rows], places, -1),
-            np.array([best.scores[rows, -1] for best in found]),
-        )
-        for best, new in zip(
-            found,
-            cell.search(queries.subset(rows), [best.items.shape[1] for best in found], own_here, to_beat=to_beat),
-            strict=True,
-        ):
+        own_here = np.where(members[places] == own[rows], places, -1)
+        ks, to_beat = [best.items.shape[1] for best in found], np.array([best.scores[rows, -1] for best in found])
+        for best, new in zip(found, cell.search(queries.subset(rows), ks, own_here, to_beat=to_beat), strict=True):
             better = new.items[:, 0] >= 0
             scores, items, changed = new.scores[better], new.items[better], rows[better]
             offered = Best(np.where(items < 0, np.inf, scores), np.where(items < 0, -1, members[items]))

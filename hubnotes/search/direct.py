@@ -76,9 +76,8 @@ def _estimate(block: Vectors, columns: Vectors, squares: Array, score: Score) ->
     if not score.is_plain:
         estimate *= scale
         estimate += offset
-    return estimate, (precision * size + COSINE_NOISE * (metric == "cosine")) * scale.max() + np.abs(
-        offset
-    ).max() * 2.0**-38
+    base_error = precision * size + COSINE_NOISE * (metric == "cosine")
+    return estimate, base_error * scale.max() + np.abs(offset).max() * 2.0**-38
 
 
 # %% ../../nbs/api/search/direct.ipynb #5287e550

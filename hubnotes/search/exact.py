@@ -29,6 +29,7 @@ SearchPath: TypeAlias = Literal["direct", "int8", "float32", "gpu"]
 
 _WORTH_LOADING = 1e10  # multiplications: about half a second of direct search, the time that numba takes to load
 _WORTH_TILES = 1e6  # the same, once it is loaded
+_WORTH_COMPILING = 2e11  # of many small searches together: about the time of the first compilation
 _WORTH_INT8 = 32  # queries
 _WORTH_A_GPU = 5e11  # multiplications: about the time that torch and CUDA take to start
 _PROBE = 12  # queries that show whether a bound bites
@@ -103,11 +104,10 @@ class ExactSearch:
             return "gpu"
         self._work += work
         ExactSearch._process_work += work
-        worth_it = (
-            self._work > _WORTH_TILES
-            if "hubnotes.search.tiled" in sys.modules
-            else ExactSearch._process_work > _WORTH_LOADING
-        )
+        if "hubnotes.search.tiled" in sys.modules:
+            worth_it = self._work > _WORTH_TILES
+        else:
+            worth_it = work > _WORTH_LOADING or ExactSearch._process_work > _WORTH_COMPILING
         if not worth_it or "float32" in self._defeated:
             return "direct"
         from hubnotes.search.int8 import INSTRUCTIONS

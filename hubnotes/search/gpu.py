@@ -65,20 +65,15 @@ class _Shard:
         codes, self.step, lengths, errors = _halves(
             centred.mul_(self.share[:, None] * (-1 if self.metric == "dot" else -2))
         )
-        self.padding = -len(codes) % _GROUP
-        self.codes, self.length, self.error = (
-            torch.nn.functional.pad(codes, (0, 0, 0, self.padding)),
-            lengths.max(),
-            errors.max(),
-        )
+        self.codes = torch.nn.functional.pad(codes, (0, 0, 0, -len(codes) % _GROUP))
+        self.length, self.error = lengths.max(), errors.max()
 
     def candidates(self, queries: Tensor, depth: int) -> tuple[Tensor, Tensor]:
         """Each query's `depth` most promising items, and a lower bound on the score of every other."""
         count, dim = self.items.shape
         if depth >= count:
-            return torch.arange(count, device=queries.device).expand(len(queries), -1), torch.full_like(
-                queries[:, 0], torch.inf
-            )
+            everything = torch.arange(count, device=queries.device).expand(len(queries), -1)
+            return everything, torch.full_like(queries[:, 0], torch.inf)
         centred = queries - self.centre
         own = -(queries @ self.centre) if self.metric == "dot" else centred.square().sum(dim=1)
         codes, step, lengths, errors = _halves(centred)

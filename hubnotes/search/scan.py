@@ -9,208 +9,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
-from hubnotes.search.bounds import (
-    CAUCHY,
-    COSINE,
-    DOT,
-    Q_CODED_LENGTH,
-    Q_CONSTANT,
-    Q_ERROR,
-    Q_STEP,
-    SCALE,
-    SLACK,
-    STEP,
-    TILE,
-    TRIANGLE,
-    Units,
-    fill_query_terms,
-)
-
 from ..data.checks import Array
+from .bounds import CAUCHY, Q_CONSTANT, Q_STEP, SCALE, STEP, TILE
 from .int8 import GROUP, PANEL, aligned_zeros, multiply_panel
-from .score import COSINE_NOISE, round_score
+from .lists import Block, Gallery, compiled, consider, inlined, inner, rescore
 
 # %% auto #0
-__all__ = ["Block", "Gallery", "Scratch", "finish", "new_block", "new_scratch", "scan_int8", "scan_products", "start"]
+__all__ = ["Scratch", "new_scratch", "scan_int8", "scan_products"]
 
 # %% ../../nbs/api/search/scan.ipynb #0896cb28
-# numba's reference counting would cost more than these functions' own work, and they allocate nothing.
-_OPTIONS: dict[str, Any] = {
-    "cache": True,
-    "nogil": True,
-    "fastmath": {"contract"},
-    "error_model": "numpy",
-    "_nrt": False,
-}
-_compiled = njit(**_OPTIONS, no_cfunc_wrapper=True)
-# Entry points for Python would take most of the time to compile, so only the functions that Python calls get one.
-_inner = njit(**_OPTIONS, no_cpython_wrapper=True, no_cfunc_wrapper=True)
-_inlined = njit(**_OPTIONS, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
-
-
-class Gallery(NamedTuple):
-    """The items, as the scan needs them."""
-
-    vectors: Array
-    weights: Array
-    scale: Array
-    offset: Array
-    terms: Array  # (tiles, 8, TILE)
-    units: Units
-
-
-class Block(NamedTuple):
-    """A block of queries and the state of their searches, one row a query."""
-
-    vectors: Array
-    weights: Array
-    own: Array  # the item that the query must not get, or -1
-    terms: Array
-    best_scores: Array  # a heap, worst first
-    best_items: Array
-    limits: Array  # float32: the k-th best score, which a lower bound must pass for the item to be dropped
-    test: Array  # float32: the bound in use, and the query's four factors in it
-    waiting_bounds: Array
-    waiting_items: Array
-    waiting: Array  # how many
-    rescored: Array  # how many, without ties for the k-th place, which no bound could rule out
-
-
-def new_block(vectors: Array, weights: Array, own: Array, k: int, room: int) -> Block:
-    """Room for the state, with `room` waiting items a query. `start` fills it."""
-    count = len(vectors)
-    return Block(
-        vectors,
-        weights,
-        own,
-        terms=np.empty((count, 4)),
-        best_scores=np.empty((count, k)),
-        best_items=np.empty((count, k), dtype=np.int64),
-        limits=np.zeros(count + TILE, dtype=np.float32),
-        test=np.empty((count, 5), dtype=np.float32),
-        waiting_bounds=np.empty((count, room), dtype=np.float32),
-        waiting_items=np.empty((count, room), dtype=np.uint32),
-        waiting=np.zeros(count, dtype=np.int64),
-        rescored=np.zeros(count, dtype=np.int64),
-    )
-
-
-# %% ../../nbs/api/search/scan.ipynb #78b476ef
-_round_score = njit(cache=True, fastmath=False)(round_score)
-
-
-@njit(cache=True, nogil=True, fastmath=False, _nrt=False)  # no reordering may come before the subtraction
-def _difference(query: float, query_weight: float, item: float, item_weight: float) -> float:
-    return query * query_weight - item * item_weight
-
-
-@njit(cache=True, nogil=True, fastmath={"reassoc", "contract"}, _nrt=False)
-def _exact_base(query: Array, query_weight: float, item: Array, item_weight: float, metric: int) -> float:
-    total = 0.0
-    if metric == DOT:
-        for i in range(len(item)):
-            total -= np.float64(query[i]) * item[i]
-        return total
-    for i in range(len(item)):
-        total += _difference(query[i], query_weight, item[i], item_weight) ** 2
-    if metric == COSINE:
-        return total / 2 if total >= 2 * COSINE_NOISE else 0.0
-    return total
-
-
-@_inlined
-def _worse(score: float, item: int, other_score: float, other_item: int) -> bool:
-    return (score > other_score) | ((score == other_score) & (item > other_item))
-
-
-@_inlined
-def _replace_worst(scores: Array, items: Array, size: int, score: float, item: int) -> None:
-    """Put an entry at the top of a heap of `size`, and let it sink."""
-    place = 0
-    while 2 * place + 1 < size:
-        child = 2 * place + 1
-        right = min(child + 1, size - 1)
-        child += _worse(scores[right], items[right], scores[child], items[child])
-        if not _worse(scores[child], items[child], score, item):
-            break
-        scores[place], items[place] = scores[child], items[child]
-        place = child
-    scores[place], items[place] = score, item
-
-
-@_inlined
-def _update_test(gallery: Gallery, block: Block, query: int) -> None:
-    """Set the limit to the k-th best score, and choose the bound that is tighter at that distance."""
-    score, item, units = block.best_scores[query, 0], block.best_items[query, 0], gallery.units
-    test, terms = block.test[query], block.terms[query]
-    limit = score / (units.length**2 * units.scale)
-    block.limits[query] = limit + SLACK * abs(limit) + 1e-18
-    # Both bounds are valid at any distance, so it does no harm that `item` is -1 until k items are found.
-    excess = (score - gallery.offset[item]) * (2 if units.metric == COSINE else 1)
-    length, error = terms[Q_CODED_LENGTH], terms[Q_ERROR]
-    if units.metric == DOT or not excess < gallery.scale[item] * (length * units.length) ** 2:
-        test[0], test[1], test[2], test[3], test[4] = (
-            CAUCHY,
-            terms[Q_CONSTANT],
-            -terms[Q_STEP],
-            -error,
-            -length * (1 + SLACK),
-        )
-    else:
-        distance = np.sqrt(max(excess, 0.0) / gallery.scale[item]) / units.length
-        trade = min(max(2 * error / (distance + 1e-30), 1e-6), 1.0)  # λ
-        keep, penalty = (1 - SLACK - units.product_error) / (1 + trade), -2 * (1 + SLACK) / trade
-        test[0], test[1], test[2] = TRIANGLE, keep * length**2 + penalty * error**2, -terms[Q_STEP] / (1 + trade)
-        test[3], test[4] = keep, penalty
-
-
-@_inlined
-def _offer(gallery: Gallery, block: Block, query: int, item: int, score: float) -> None:
-    scores, items = block.best_scores[query], block.best_items[query]
-    if _worse(scores[0], items[0], score, item):
-        _replace_worst(scores, items, len(scores), score, item)
-        _update_test(gallery, block, query)
-
-
-@_inlined
-def _rescore(gallery: Gallery, block: Block, query: int, item: int) -> float:
-    base = _exact_base(
-        block.vectors[query], block.weights[query], gallery.vectors[item], gallery.weights[item], gallery.units.metric
-    )
-    score: float = _round_score(base * gallery.scale[item] + gallery.offset[item])
-    block.rescored[query] += score != block.best_scores[query, 0]
-    _offer(gallery, block, query, item, score)
-    return score
-
-
-@_inner
-def _thin_waiting(gallery: Gallery, block: Block, query: int, keep: int) -> None:
-    """Drop the waiting items that the limit has overtaken, and score all but `keep` of the rest."""
-    bounds, items, kept = block.waiting_bounds[query], block.waiting_items[query], 0
-    for place in range(block.waiting[query]):
-        bounds[kept], items[kept] = bounds[place], items[place]
-        kept += not bounds[place] > block.limits[query]
-    for place in range(keep, kept):
-        if not bounds[place] > block.limits[query]:
-            _rescore(gallery, block, query, np.int64(items[place]))
-    block.waiting[query] = min(kept, keep)
-
-
-@_inlined
-def _wait(gallery: Gallery, block: Block, query: int, item: int, lower: float) -> None:
-    place = block.waiting[query]
-    block.waiting_bounds[query, place], block.waiting_items[query, place] = lower, item
-    block.waiting[query] += not lower > block.limits[query]
-    if block.waiting[query] == block.waiting_items.shape[1]:
-        _thin_waiting(gallery, block, query, 3 * place // 4)
-
-
-# %% ../../nbs/api/search/scan.ipynb #3c75a17f
 _CHUNK = 32  # items whose bounds are computed at once
 
 
@@ -254,23 +66,6 @@ def _passing(
     return types.intp(products, terms, types.intp, test, their_limits, types.intp, lowers), generate
 
 
-@_inlined
-def _consider(
-    gallery: Gallery, block: Block, query: int, item: int, lower: Any, estimate: float, mirrored: bool
-) -> None:
-    limit = max(block.limits[query], block.limits[item]) if mirrored else block.limits[query]
-    if lower > limit or item == block.own[query]:  # the limit may have fallen since the chunk was tested
-        return
-    if estimate > limit:
-        _wait(gallery, block, query, item, lower)
-        if mirrored:
-            _wait(gallery, block, item, query, lower)
-    else:
-        score = _rescore(gallery, block, query, item)
-        if mirrored:
-            _offer(gallery, block, item, query, score)
-
-
 _WORDS = TILE // 64  # of a query's flags for one tile
 
 
@@ -288,7 +83,7 @@ def new_scratch() -> Scratch:
     return Scratch(floats[0], floats[1], np.empty(GROUP * _WORDS, dtype=np.int64))
 
 
-@_inlined
+@inlined
 def _flag(
     terms: Array,
     block: Block,
@@ -311,7 +106,7 @@ def _flag(
     return int(flagged)
 
 
-@_inner
+@inner
 def _score_likeliest(gallery: Gallery, block: Block, query: int, first: int, lowers: Array, flags: Array) -> None:
     """Fill an empty heap with about the k best of a tile. In order, several times as many would pass through it."""
     low, high = np.float32(np.inf), np.float32(-np.inf)
@@ -328,11 +123,11 @@ def _score_likeliest(gallery: Gallery, block: Block, query: int, first: int, low
             bits |= np.int64((lowers[i] <= high) & (first + i != block.own[query])) << (i % 64)
         flags[word] &= ~bits
         while bits:
-            _rescore(gallery, block, query, first + 64 * word + trailing_zeros(bits))
+            rescore(gallery, block, query, first + 64 * word + trailing_zeros(bits))
             bits &= bits - 1
 
 
-@_inner
+@inner
 def _take_flagged(
     gallery: Gallery,
     block: Block,
@@ -363,10 +158,10 @@ def _take_flagged(
                 + own[Q_CONSTANT] * terms[SCALE, i]
                 - own[Q_STEP] * terms[STEP, i] * products[member, column + i]
             )
-            _consider(gallery, block, query, tile * TILE + i, lowers[i], estimate, mirrored)
+            consider(gallery, block, query, tile * TILE + i, lowers[i], estimate, mirrored)
 
 
-@_inlined
+@inlined
 def _scan_group(
     gallery: Gallery,
     block: Block,
@@ -385,18 +180,8 @@ def _scan_group(
         _take_flagged(gallery, block, products, column, queries[0], tile, flagged, mirrored, scratch)
 
 
-# %% ../../nbs/api/search/scan.ipynb #0db33693
-@_compiled
-def start(gallery: Gallery, block: Block, measured: Array, to_beat: Array) -> None:
-    """Set the state before the first tile. Each heap is filled with item -1, at the score `to_beat`."""
-    fill_query_terms(measured, gallery.units, block.terms)
-    for query in range(len(block.own)):
-        for place in range(block.best_scores.shape[1]):
-            block.best_scores[query, place], block.best_items[query, place] = to_beat[query], -1
-        _update_test(gallery, block, query)
-
-
-@_compiled
+# %% ../../nbs/api/search/scan.ipynb #78b476ef
+@compiled
 def scan_int8(
     galleries: tuple[Gallery, Gallery],
     blocks: tuple[Block, Block],
@@ -421,7 +206,7 @@ def scan_int8(
                 _scan_group(galleries[1], blocks[1], products, np.int64(0), members, tile, mirrored, scratch)
 
 
-@_compiled
+@compiled
 def scan_products(
     gallery: Gallery,
     block: Block,
@@ -445,15 +230,3 @@ def scan_products(
                 mirrored,
                 scratch,
             )
-
-
-@_compiled
-def finish(gallery: Gallery, block: Block, queries: tuple[int, int]) -> None:
-    """Score what still waits, and sort each heap, best first."""
-    for query in range(queries[0], queries[1]):
-        _thin_waiting(gallery, block, query, np.int64(0))
-        scores, items = block.best_scores[query], block.best_items[query]
-        for size in range(len(scores) - 1, 0, -1):
-            score, item = scores[size], items[size]
-            scores[size], items[size] = scores[0], items[0]
-            _replace_worst(scores, items, size, score, item)

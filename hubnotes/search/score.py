@@ -60,7 +60,7 @@ def lengths_of(vectors: Vectors) -> Array:
     if is_sparse(vectors) or vectors.size < 2**22:
         return np.sqrt(squared_norms(vectors))
     parts = slices(len(vectors), max(1, 2**21 // vectors.shape[1]))
-    return np.sqrt(np.concatenate(map_threads(lambda part: squared_norms(vectors[part]), parts)))
+    return np.concatenate(map_threads(lambda part: np.sqrt(squared_norms(vectors[part])), parts))
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..data.checks import METRICS, Array, Metric, is_sparse, squared_norms
 from ..runtime.work import map_threads, progress_bar, slices, thread_count
-from . import scan
+from . import lists, scan
 from .bounds import M_LENGTH, SLACK, TILE, Units, encode, fill_item_terms, measure_as_stored
 from .int8 import GROUP, INSTRUCTIONS, PANEL, aligned_zeros, as_queries, new_panels
 from .score import Best, Rows, Score, lengths_of
@@ -92,24 +92,15 @@ class TiledSearch:
         count, dim = rows.vectors.shape
         self.int8, self.rescored, self.n_tiles = int8, 0, -(-count // TILE)
         self.coded, self.centre = _code_gallery(rows, scores[0].metric, int8)
-        length, product_error = (
-            _typical(self.coded.measured[:, M_LENGTH]),
-            SLACK + (0 if int8 else (dim + 2) * 2.0**-23),
-        )
+        length, centre_length = _typical(self.coded.measured[:, M_LENGTH]), float(np.linalg.norm(self.centre))
+        product_error = SLACK + (0 if int8 else (dim + 2) * 2.0**-23)
         self.galleries = []
         for score in scores:
-            units = Units(
-                METRICS.index(score.metric),
-                length,
-                _typical(score.scale),
-                product_error,
-                float(np.linalg.norm(self.centre)),
-                dim,
-            )
+            units = Units(METRICS.index(score.metric), length, _typical(score.scale), product_error, centre_length, dim)
             arrays = [_read_only(each) for each in (rows.vectors, rows.weights, score.scale, score.offset)]
             terms = aligned_zeros((self.n_tiles, 8, TILE), np.float32)
             fill_item_terms(self.coded.measured, arrays[2], arrays[3], units, terms)
-            self.galleries.append(scan.Gallery(arrays[0], arrays[1], arrays[2], arrays[3], terms, units))
+            self.galleries.append(lists.Gallery(arrays[0], arrays[1], arrays[2], arrays[3], terms, units))
 
     def search(self, queries: Rows, ks: Sequence[int], own: Array, *, to_beat: Array | None = None) -> list[Best]:
         """The `ks[i]` best items of each query under score i. Query j never gets item `own[j]`.
@@ -125,18 +116,17 @@ class TiledSearch:
             vectors = _read_only(vectors.astype(np.promote_types(vectors.dtype, gallery.dtype), copy=False))
             weights = _read_only(queries.weights[rows])
             coded = _code(vectors, weights, self.centre, self.int8)
-            blocks = [scan.new_block(vectors, weights, own[rows].astype(np.int64), k, 512 + 8 * k) for k in ks]
+            blocks = [lists.new_block(vectors, weights, own[rows].astype(np.int64), k, 512 + 8 * k) for k in ks]
             for scanned, block, limit in zip(self.galleries, blocks, limits, strict=False):
-                scan.start(scanned, block, coded.measured, limit[rows])
+                lists.start(scanned, block, coded.measured, limit[rows])
             self._scan(blocks, coded.codes, (0, len(vectors)), (0, self.n_tiles), mirrored=False)
             for scanned, block, best in zip(self.galleries, blocks, found, strict=False):
-                scan.finish(scanned, block, (0, len(vectors)))
+                lists.finish(scanned, block, (0, len(vectors)))
                 best.scores[rows], best.items[rows] = block.best_scores, block.best_items
             return int(blocks[0].rescored.sum())
 
-        threads = (
-            thread_count() if len(queries) > GROUP and len(queries) * (gallery.size + 10**5 * max(ks)) > 5e7 else 1
-        )
+        worth_threads = len(queries) > GROUP and len(queries) * (gallery.size + 10**5 * max(ks)) > 5e7
+        threads = thread_count() if worth_threads else 1
         largest = max(GROUP, min(384 if self.int8 else 768, 2**18 // max(ks), max(96, _STEP_WORK // gallery.size)))
         n_blocks = -(-len(queries) // (largest * threads)) * threads  # as many for each thread
         size = -(-len(queries) // (n_blocks * GROUP)) * GROUP
@@ -148,8 +138,8 @@ class TiledSearch:
         gallery, threads = self.galleries[0], thread_count()
         count, dim = gallery.vectors.shape
         room = max(16, min(2**25 // count, 96 + 16 * k))
-        block = scan.new_block(gallery.vectors, gallery.weights, np.arange(count), k, room)
-        scan.start(gallery, block, self.coded.measured, np.full(count, np.inf))
+        block = lists.new_block(gallery.vectors, gallery.weights, np.arange(count), k, room)
+        lists.start(gallery, block, self.coded.measured, np.full(count, np.inf))
         n_parts = 2 * threads * max(1, round(count * ((dim + 64) / _STEP_WORK) ** 0.5 / (2 * threads)))
         edges = np.linspace(0, self.n_tiles, n_parts + 1).round().astype(int).tolist()
 
@@ -170,13 +160,13 @@ class TiledSearch:
         map_threads(within, range(n_parts))
         for games in progress_bar(_tournament(n_parts), label="searching"):
             map_threads(between, games)
-        map_threads(lambda rows: scan.finish(gallery, block, (rows.start, rows.stop)), slices(count, 4 * TILE))
+        map_threads(lambda rows: lists.finish(gallery, block, (rows.start, rows.stop)), slices(count, 4 * TILE))
         self.rescored = int(block.rescored.sum())
         return Best(block.best_scores, block.best_items)
 
     def _scan(
         self,
-        blocks: list[scan.Block],
+        blocks: list[lists.Block],
         codes: Array,
         queries: tuple[int, int],
         tiles: tuple[int, int],
@@ -185,21 +175,9 @@ class TiledSearch:
     ) -> None:
         count, scratch = queries[1] - queries[0], scan.new_scratch()
         if self.int8 and INSTRUCTIONS:
-            packed, galleries = (
-                as_queries(codes, queries[0], count, INSTRUCTIONS.vnni),
-                (self.galleries[0], self.galleries[-1]),
-            )
-            scan.scan_int8(
-                galleries,
-                (blocks[0], blocks[-1]),
-                len(blocks),
-                self.coded.codes,
-                packed,
-                queries,
-                tiles,
-                mirrored,
-                scratch,
-            )
+            packed = as_queries(codes, queries[0], count, INSTRUCTIONS.vnni)
+            scores = (self.galleries[0], self.galleries[-1]), (blocks[0], blocks[-1]), len(blocks)
+            scan.scan_int8(*scores, self.coded.codes, packed, queries, tiles, mirrored, scratch)
             return
         step = max(1, min(max(2, 2**9 // count), tiles[1] - tiles[0]))  # tiles in one BLAS call
         products = aligned_zeros((count, step * TILE), np.float32)
