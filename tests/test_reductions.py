@@ -11,7 +11,8 @@ from oracle import METRICS, assert_nearest, distances, reduced
 import hubnotes as hn
 from hubnotes.hubs.catalogue import REDUCTIONS
 from hubnotes.hubs.reduction import Space, sample_rows
-from hubnotes.search import exact
+from hubnotes.search.exact import ExactSearch
+from hubnotes.search.int8 import INSTRUCTIONS
 
 SETTINGS = [
     hn.Centering(),
@@ -42,11 +43,10 @@ def rows():
     return [rng.normal(0.5, size=(count, 12)) * rng.uniform(0.5, 1.5, (count, 1)) for count in (280, 30, 90)]
 
 
-@pytest.mark.parametrize("work_to_leave_direct", [np.inf, 0], ids=["direct", "tiled"])
+@pytest.mark.parametrize("path", ["direct", "int8" if INSTRUCTIONS else "float32", "gpu"])
 @pytest.mark.parametrize(("reduction", "metric"), CASES)
-def test_equals_the_dense_formula(reduction, metric, work_to_leave_direct, rows, monkeypatch):
-    monkeypatch.setattr(exact, "_WORTH_CODING", work_to_leave_direct)
-    monkeypatch.setattr(exact, "_WORTH_LOADING", work_to_leave_direct)
+def test_equals_the_dense_formula(reduction, metric, path, rows, monkeypatch):
+    monkeypatch.setattr(ExactSearch, "_choose_path", lambda *_: path)
     gallery, some_queries, some_bank = rows
     for queries, bank in [(some_queries, None), (None, None), (some_queries, some_bank)]:
         found = hn.knn(gallery, queries, k=6, metric=metric, reduction=reduction, bank=bank)

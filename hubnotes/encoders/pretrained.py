@@ -55,8 +55,11 @@ def load_model(name: str) -> Any:
     """A Hugging Face model without its head, in float32."""
     # A folder's .bin weights would be unpickled, so only safetensors are read from one.
     safetensors_only = Path(name).is_dir() or None
-    with seeded(0):  # layers that the checkpoint lacks are drawn at random
-        return AutoModel.from_pretrained(name, dtype=torch.float32, use_safetensors=safetensors_only)
+    try:
+        with seeded(0):  # layers that the checkpoint lacks are drawn at random
+            return AutoModel.from_pretrained(name, dtype=torch.float32, use_safetensors=safetensors_only)
+    except OSError as error:
+        raise OSError(f"Cannot load the model {name!r}. Check its name. {error}") from error
 
 
 def _declared_pooling(name: str, steps: dict[str, str]) -> str:
