@@ -179,6 +179,16 @@ def test_intervals_from_samples_cover_the_skewness_of_all():
     assert estimate.mean() == pytest.approx(truth, rel=0.05)
 
 
+def test_intervals_from_samples_cover_the_share_of_the_hubs_that_they_found():
+    found = hn.knn(np.random.default_rng(0).normal(size=(10_000, 40)), metric="euclidean")
+    counts, rng, covered = hn.hubness(found).counts, np.random.default_rng(1), []
+    for _ in range(100):
+        sample = hn.Neighbors(found.indices[rng.choice(10_000, 1500, replace=False)], n_gallery=10_000)
+        _, low, high = hn.estimate_hubness(sample, n_queries=10_000).loc["hub_share"]
+        covered.append(low < counts[hn.hubness(sample).hub_rows].sum() / counts.sum() < high < low + 0.05)
+    assert np.mean(covered) >= 0.9
+
+
 @pytest.mark.parametrize("own_queries", [False, True])
 def test_a_sampled_audit_keeps_ids_and_labels_in_line(own_queries):
     rng = np.random.default_rng(0)

@@ -44,8 +44,11 @@ def estimate_hubness(neighbors: Neighbors, *, n_queries: int) -> pd.DataFrame:
 
     groups = np.array_split(np.random.default_rng(0).permutation(len(neighbors)), _GROUPS)
     whole = np.array(estimate(neighbors.indices[:0]))
-    margin = stdtrit(_GROUPS - 1, 0.975) * np.sqrt(
-        (_GROUPS - 1) * np.var([estimate(neighbors.indices[rows]) for rows in groups], axis=0)
-    )
+    variance = (_GROUPS - 1) * np.var([estimate(neighbors.indices[rows]) for rows in groups], axis=0)
+    # Robbins's correction, which concerns only the queries that were not searched.
+    least, slot = measured.hub_threshold, (1 - len(neighbors) / n_queries) / neighbors.indices.size
+    whole[1] -= slot * least * np.sum(measured.counts == least)
+    variance[1] += slot**2 * least * (least + 1) * np.sum(measured.counts == least + 1)
+    margin = stdtrit(_GROUPS - 1, 0.975) * np.sqrt(variance)
     low, high = np.maximum(whole - margin, [-np.inf, 0]), np.minimum(whole + margin, [np.inf, 1])
     return pd.DataFrame({"estimate": whole, "low": low, "high": high}, index=["skewness", "hub_share"])
