@@ -37,6 +37,7 @@ __all__ = [
 
 # %% ../../nbs/api/experiments/profiles.ipynb #a970667a
 PROFILES = ("quick", "cpu", "paper")
+_COUNT_LISTS = ("seeds", "paper_seeds", "labelled")  # lists of whole numbers, which may differ by data set
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Settings:
             check_choice(loss, "loss", LOSSES)
         for metric in self.metrics:
             check_metric(metric)
-        for name in ("seeds", "paper_seeds", "labelled"):
+        for name in _COUNT_LISTS:
             value = getattr(self, name)
             for numbers in value.values() if isinstance(value, dict) else [value]:
                 for number in numbers:
@@ -124,7 +125,7 @@ class Settings:
 
 
 # %% ../../nbs/api/experiments/profiles.ipynb #a48e964c
-_NUMBER_LISTS = ("seeds", "paper_seeds", "labelled", "sizes", "paper_sizes")
+_NUMBER_LISTS = (*_COUNT_LISTS, "sizes", "paper_sizes")
 _LISTS = ("datasets", "losses", "metrics", "show", "sheets", *_NUMBER_LISTS)
 _BUILDS_ON = dict.fromkeys(("corpus_size", "few_labels", "evidence"), "retrieval")
 _VERBATIM = ("encoder", "text_encoder", "sentence_encoder", "retriever", "reader", "device", "store", "out")
@@ -153,7 +154,7 @@ def _parse(name: str, value: Any) -> Any:
             raise ValueError(f'Cannot read {name} = {value!r}. Write a list as "[a, b]".') from error
     if name not in _LISTS:
         return _number(value)
-    if name in ("seeds", "paper_seeds", "labelled") and isinstance(value, dict):
+    if name in _COUNT_LISTS and isinstance(value, dict):
         return {key: _parse(name, seeds) for key, seeds in value.items()}
     entries = value if isinstance(value, list | tuple | range) else [value]
     if any(isinstance(entry, list | dict) for entry in entries):

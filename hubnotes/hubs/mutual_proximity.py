@@ -113,7 +113,7 @@ class MutualProximity(Reduction):
                 of_query[:, -1]
             )
 
-        best = Best(np.empty((len(queries), k)), np.empty((len(queries), k), dtype=np.int64))
+        best = Best.unfilled(len(queries), k)
         unsettled, depth = np.arange(len(queries)), 8 * k
         while len(unsettled):
             depth, settled = min(depth, available), np.empty(len(unsettled), dtype=bool)

@@ -69,9 +69,6 @@ class _Texts(Inputs):
         super().__init__(np.arange(len(texts)))
         self.texts, self.lengths = texts, np.array([len(text) for text in texts])
 
-    def batch(self, rows: Array) -> Tensor:
-        return torch.from_numpy(rows)
-
 
 class _Marginal(nn.Module):
     """log p(y | x) for some rows of `texts`."""

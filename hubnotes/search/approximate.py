@@ -88,7 +88,7 @@ class ApproximateSearch(ExactSearch):
         if sizes[order[:, :visits]].sum(axis=1).mean() > _LARGEST_SHARE * len(self.gallery):
             return super()._search(queries, ks, own)
 
-        found = [Best(np.full((len(queries), k), np.inf), np.full((len(queries), k), -1)) for k in ks]
+        found = [Best.unfilled(len(queries), k) for k in ks]
         for part in slices(len(queries), 2**23 // visits):
             nearest = cells.nearest(queries.subset(part), visits)
             # The nearest cell comes first, so that the others have little to offer.

@@ -141,7 +141,7 @@ def direct_search(gallery: Rows, score: Score, queries: Rows, k: int, own: Array
 
     def search(rows: slice) -> Best:
         block = queries.stored_like(gallery, rows)
-        best = Best(np.full((block.shape[0], k), np.inf), np.full((block.shape[0], k), -1))
+        best = Best.unfilled(block.shape[0], k)
         centred = _centred(block, centre)
         for number, part in enumerate(parts):
             estimate, error = _estimate(

@@ -70,7 +70,7 @@ class ExactSearch:
     def search_each(self, queries: Rows, ks: Sequence[int], own: Array | None = None) -> list[Best]:
         """The `ks[i]` best items under score i."""
         if not len(queries):
-            return [Best(np.empty((0, k)), np.empty((0, k), dtype=np.int64)) for k in ks]
+            return [Best.unfilled(0, k) for k in ks]
         return self._search(queries, ks, np.full(len(queries), -1) if own is None else own)
 
     def _search(self, queries: Rows, ks: Sequence[int], own: Array) -> list[Best]:

@@ -109,7 +109,7 @@ class _Shard:
 
 def _search_shard(shard: _Shard, queries: Rows, k: int, own: Array) -> Best:
     (count, dim), device = shard.items.shape, shard.items.device
-    best = Best(np.empty((len(queries), k)), np.empty((len(queries), k), dtype=np.int64))
+    best = Best.unfilled(len(queries), k)
     unsettled, depth = np.arange(len(queries)), k + k // 2 + 16
     while len(unsettled):
         settled = np.empty(len(unsettled), dtype=bool)

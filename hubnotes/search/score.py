@@ -47,6 +47,11 @@ class Best(NamedTuple):
     scores: Array
     items: Array
 
+    @classmethod
+    def unfilled(cls, n_queries: int, k: int) -> Best:
+        """Lists of item -1, which any real item beats."""
+        return cls(np.full((n_queries, k), np.inf), np.full((n_queries, k), -1, dtype=np.int64))
+
     def merged(self, other: Best) -> Best:
         """The best of both, which hold different items. Ties go to the lower index."""
         scores, items = np.hstack([self.scores, other.scores]), np.hstack([self.items, other.items])

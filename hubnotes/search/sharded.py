@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
-import numpy as np
-
 from ..data.checks import Array, is_sparse
 from ..runtime.cluster import connect, map_cluster
 from ..runtime.work import even_slices, progress_bar
@@ -43,7 +41,7 @@ class ShardedSearch(ExactSearch):
         self.scheduler = scheduler
 
     def _search(self, queries: Rows, ks: Sequence[int], own: Array) -> list[Best]:
-        found = [Best(np.full((len(queries), k), np.inf), np.full((len(queries), k), -1)) for k in ks]
+        found = [Best.unfilled(len(queries), k) for k in ks]
 
         def task(pair: tuple[slice, slice]) -> tuple[ExactSearch, Rows, Sequence[int], Array]:
             items, rows = pair

@@ -108,7 +108,7 @@ class TiledSearch:
         With `to_beat`, shape (scores, queries), only better items are looked for. Places that stay empty hold item -1.
         """
         limits = np.full((len(ks), len(queries)), np.inf) if to_beat is None else to_beat
-        found = [Best(np.empty((len(queries), k)), np.empty((len(queries), k), dtype=np.int64)) for k in ks]
+        found = [Best.unfilled(len(queries), k) for k in ks]
         gallery = self.galleries[0].vectors
 
         def search_block(rows: slice) -> int:
