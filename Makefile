@@ -52,7 +52,6 @@ record-%: .venv/installed
 	$(BIN)/nbdev-clean
 
 benchmarks: .venv/installed  ## Time the package beside its peers, on an otherwise idle machine
-	$(BIN)/pip install --quiet --editable '.[benchmarks]'
 	for name in search scale audit training retrieval; do $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 .venv/installed: pyproject.toml

@@ -8,6 +8,7 @@ from __future__ import annotations
 import gzip
 import os
 import shutil
+import tarfile
 import tempfile
 import zipfile
 from dataclasses import dataclass
@@ -34,6 +35,19 @@ def shipped(relative: str) -> Path:
 
 
 # %% ../../nbs/api/data/download.ipynb #cc526092
+def _untar(archive: Path, folder: Path) -> None:
+    """Only plain files, and only below `folder`. tarfile's own filter for that needs Python 3.11.4."""
+    with tarfile.open(archive) as members:
+        for member in members:
+            target = (folder / member.name).resolve()
+            if not target.is_relative_to(folder.resolve()):
+                raise ValueError(f"{archive} holds {member.name!r}, which lies outside its folder. Delete it.")
+            if member.isfile() and (content := members.extractfile(member)):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with target.open("wb") as file:
+                    shutil.copyfileobj(content, file)
+
+
 @dataclass(frozen=True)
 class Download:
     """A publisher's file or archive, and the folder under `data_home` that it unpacks into."""
@@ -43,6 +57,7 @@ class Download:
     folder: str
     checksum: str  # "md5:..." or "sha256:..."
     checked_member: str | None = None  # set where the checksum is that of a file inside the archive
+    mirror: str | None = None  # another address of the same file
 
     def fetch(self, member: str) -> Path:
         """The path of `member`, the file itself or a file or folder of the archive, downloading it if it is missing."""
@@ -57,21 +72,23 @@ class Download:
 
     def _retrieve(self, folder: Path) -> Path:
         checksum = None if self.checked_member else self.checksum
-        try:
-            return Path(pooch.retrieve(self.url, checksum, fname=self.filename, path=folder, progressbar=True))
-        except ValueError as error:
-            raise ValueError(f"The download of {self.url} is damaged (wrong checksum). Try again.") from error
-        except OSError as error:
-            raise OSError(
-                f"Could not download {self.url} ({type(error).__name__}). Try again, or fetch it "
-                f"elsewhere and save it as {folder / self.filename}."
-            ) from error
+        for url in filter(None, [self.url, self.mirror]):
+            try:
+                return Path(pooch.retrieve(url, checksum, fname=self.filename, path=folder, progressbar=True))
+            except (ValueError, OSError) as error:
+                failure = error
+        if not isinstance(failure, OSError):
+            raise ValueError(f"The download of {self.url} is damaged (wrong checksum). Try again.") from failure
+        raise OSError(
+            f"Could not download {self.url} ({type(failure).__name__}). Try again, or fetch it "
+            f"elsewhere and save it as {folder / self.filename}."
+        ) from failure
 
     def _unpack(self, archive: Path, member: str) -> None:
         with tempfile.TemporaryDirectory(dir=archive.parent) as name:
             scratch = Path(name)
             if archive.name.endswith(".tar.gz"):
-                shutil.unpack_archive(archive, scratch, filter="data")
+                _untar(archive, scratch)
             elif archive.suffix == ".gz":
                 (scratch / member).write_bytes(gzip.decompress(archive.read_bytes()))
             else:

@@ -143,11 +143,13 @@ PUBLIC_DATASETS: dict[str, Callable[[], Dataset]] = {
 PUBLIC_TEST_SETS: dict[str, Callable[[], Dataset]] = {"ag_news": lambda: _ag_news("test.csv")}
 
 # %% ../../nbs/api/data/public.ipynb #cafebe8b
+_STS_URL = "http://ixa2.si.ehu.es/stswiki/images/4/48/Stsbenchmark.tar.gz"
 STS_BENCHMARK = Download(
-    "http://ixa2.si.ehu.es/stswiki/images/4/48/Stsbenchmark.tar.gz",
+    _STS_URL,
     "Stsbenchmark.tar.gz",
     "",
     "md5:4eb0065aba063ef77873d3a9c8088811",
+    mirror=f"https://web.archive.org/web/20220101000000id_/{_STS_URL}",
 )
 
 

@@ -23,6 +23,7 @@ from ..data.download import data_home, shipped
 from ..data.own import load_dataset
 from ..data.public import PUBLIC_DATASETS
 from ..runtime.cluster import map_cluster
+from ..runtime.files import check_output
 
 # %% auto #0
 __all__ = [
@@ -179,6 +180,7 @@ def read_settings(experiment: str, profile: str = "quick", **parameters: Any) ->
 # %% ../../nbs/api/experiments/profiles.ipynb #98cc4966
 def load_datasets(settings: Settings) -> list[Dataset]:
     """All the data sets, read before any work starts so that a bad one, or a misspelt name, fails at once."""
+    check_output(Path(settings.out, "results.csv"), [*settings.datasets, *settings.sheets])
     datasets = [load_dataset(source, image_size=settings.image_size) for source in settings.datasets]
     if len({dataset.name for dataset in datasets}) < len(datasets):
         raise ValueError(f"Two data sets share a name: {[dataset.name for dataset in datasets]}. Rename one.")

@@ -5,6 +5,7 @@
 # %% ../../nbs/api/experiments/runner.ipynb #764e7bde
 from __future__ import annotations
 
+import hashlib
 import logging
 import os
 import re
@@ -22,7 +23,7 @@ from nbconvert import HTMLExporter
 
 from ..data.checks import check_choice
 from ..data.download import shipped
-from ..runtime.files import write_text
+from ..runtime.files import check_output, write_text
 
 # %% auto #0
 __all__ = ["Outcome", "experiments", "find_notebook", "parameters_of", "run_notebook"]
@@ -84,20 +85,38 @@ def _execute(source: Path, parameters: dict[str, Any]) -> Any:
         manager.shutdown_kernel(now=True)
 
 
+def _cells_hash(notebook: Any) -> str:
+    return hashlib.sha256(ascii([cell.source for cell in notebook.cells]).encode()).hexdigest()
+
+
+def _make_room(target: Path) -> None:
+    if not target.exists():
+        return
+    there = nbformat.read(target, as_version=4)
+    if "papermill" in there.metadata and "hubnotes_cells" not in there.metadata:
+        target.replace(target.with_stem(f"{target.stem}-{_cells_hash(there)[:8]}"))
+    elif there.metadata.get("hubnotes_cells") != _cells_hash(there):
+        raise ValueError(f"The run would overwrite {target}, which may hold your edits. Move it, or use another --out.")
+
+
 def run_notebook(name: str, parameters: Mapping[str, Any], *, out: Path | str | None = None) -> Outcome:
     """Run an experiment. `out`, by default runs/NAME, gets NAME.ipynb, NAME.html and results.csv."""
     source = find_notebook(name)
     known = parameters_of(source)
     values = {check_choice(key, "parameter", known): value for key, value in parameters.items()}
     folder = Path(out or values.get("out") or Path("runs", source.stem)).expanduser()
-    if (folder / source.name).resolve() == source:
-        raise ValueError(f"The run would overwrite {source}. Choose another folder for its output.")
+    target, page = folder / source.name, folder / f"{source.stem}.html"
+    for output in (target, page, folder / "results.csv"):
+        check_output(output, [source, *values.values()])
+    _make_room(target)
     folder.mkdir(parents=True, exist_ok=True)
     notebook = _without_progress(_execute(source, values | ({"out": str(folder)} if "out" in known else {})))
-    write_text(folder / source.name, nbformat.writes(notebook))
+    notebook.metadata["hubnotes_cells"] = _cells_hash(notebook)
+    _make_room(target)  # it may have been edited meanwhile
+    write_text(target, nbformat.writes(notebook))
     exporter = HTMLExporter(exclude_input=True, exclude_output_prompt=True, mathjax_url="", require_js_url="")
     write_text(
-        page := folder / f"{source.stem}.html",
+        page,
         exporter.from_notebook_node(notebook, {"metadata": {"name": source.stem}})[0],
     )
     shown = [output for cell in notebook.cells if "summary" in cell.metadata.get("tags", []) for output in cell.outputs]

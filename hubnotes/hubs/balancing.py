@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
+from scipy.special import logsumexp
 
 from ..data.checks import Array, Metric
 from ..search.direct import map_base_rows
@@ -28,6 +29,10 @@ def _default_beta(gallery: Rows, bank: Rows, own: Array, metric: Metric) -> floa
     return 2 / spread if spread > 1e-12 * np.nanmax(np.abs(base)) else 1.0
 
 
+_LOWEST_EXPONENT = -60  # of attention; below it, float32 would compute slowly on denormal numbers
+_STARVED = 1e-12  # a bank row that hands out less is summed again in logarithms, without that floor
+
+
 def _balance(space: Space, beta: float | None, iterations: int, bank_size: int) -> State:
     """The offset -log(u) / β after `iterations` scalings of the gallery's side."""
     gallery, (bank, own) = space.rows(space.metric), space.bank_sample(space.metric, bank_size)
@@ -36,21 +41,23 @@ def _balance(space: Space, beta: float | None, iterations: int, bank_size: int) 
     log_v, log_collected = np.zeros(len(bank)), np.empty(len(gallery))
 
     def scale_items(items: slice, base: Array) -> Array:
-        """Set these items' u, and return what each bank row then hands out to them."""
+        """Set these items' u, and return the logarithm of what each bank row then hands out to them."""
         base *= -sharpness
         base += log_v.astype(base.dtype)
         top = np.fmax.reduce(base, axis=1, keepdims=True)
         base -= top
-        attention = np.exp(np.fmax(base, -60, out=base), out=base)  # fmax also silences an item's own NaN
-        collected = attention.sum(axis=1)
+        attention = np.fmax(base, _LOWEST_EXPONENT)  # fmax also silences an item's own NaN
+        collected = np.exp(attention, out=attention).sum(axis=1)
         log_collected[items] = np.log(collected, dtype=np.float64) + top[:, 0]
-        return np.asarray(1 / collected @ attention)
+        handed_out = 1 / collected @ attention
+        logs: Array = np.log(handed_out, dtype=np.float64)
+        if (starved := handed_out < _STARVED).any():
+            logs[starved] = logsumexp(np.fmax(base[:, starved], -np.inf) - np.log(collected)[:, None], axis=0)
+        return logs
 
     for _ in range(iterations):
-        handed_out = np.sum(
-            map_base_rows(scale_items, gallery, bank, space.metric, own, rough=rough), axis=0, dtype=np.float64
-        )
-        log_v -= np.log(handed_out * len(bank) / len(gallery))
+        by_block = map_base_rows(scale_items, gallery, bank, space.metric, own, rough=rough)
+        log_v -= logsumexp(by_block, axis=0) + np.log(len(bank) / len(gallery))
     # The 1 in 1 - cos is in both the base score and this offset, and cancels.
     return {"offset": log_collected / sharpness, "beta": np.array(sharpness)}
 

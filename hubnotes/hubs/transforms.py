@@ -46,7 +46,7 @@ class _Transform(Reduction):
         raise NotImplementedError
 
     def transform(self, state: State, vectors: Vectors) -> Vectors:
-        moved = np.empty(vectors.shape, dtype=vectors.dtype)
+        moved = np.empty(vectors.shape)
 
         def fill(part: slice) -> None:
             moved[part] = self.move(state, dense_rows(vectors, part))

@@ -28,8 +28,21 @@ def estimator_vectors(estimator: BaseEstimator, X: Any, *, reset: bool) -> Vecto
 
 
 # %% ../../nbs/api/index/graph.ipynb #59e4ebd1
+def _both_ways(graph: csr_matrix) -> csr_matrix:
+    edges, count = graph.tocoo(), graph.shape[0]
+    start, end = edges.row.astype(np.int64), edges.col.astype(np.int64)
+    one_way = ~np.isin(end * count + start, start * count + end)
+    farthest = graph.data[graph.indptr[1:] - 1].astype(np.float32)  # umap-learn compares in float32
+    back = np.maximum(edges.data, np.nextafter(farthest, np.inf)[end])[one_way]
+    places = np.concatenate([start, end[one_way]]), np.concatenate([end, start[one_way]])
+    return csr_matrix((np.concatenate([edges.data, back]), places), shape=graph.shape)
+
+
 class NeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
-    """Vectors to their graph of `n_neighbors` nearest training rows, plus one more in "distance" mode."""
+    """Vectors to their graph of `n_neighbors` nearest training rows, plus one more unless `mode` is "connectivity".
+
+    `mode` is "distance", "connectivity" or "umap". `metric` and `reduction` are those of `knn`.
+    """
 
     def __init__(
         self,
@@ -56,7 +69,7 @@ class NeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
 
     def fit_transform(self, X: Any, y: Any = None) -> csr_matrix:
         """Index `X` and return its own graph, shape (n, n)."""
-        with_distances = check_choice(self.mode, "mode", ("distance", "connectivity")) == "distance"
+        with_distances = check_choice(self.mode, "mode", ("distance", "connectivity", "umap")) != "connectivity"
         self.width_ = check_count(self.n_neighbors, "n_neighbors") + with_distances
         self.index_ = Index(estimator_vectors(self, X, reset=True), metric=self.metric, reduction=self.reduction)
         self._n_features_out = len(self.index_)
@@ -65,7 +78,8 @@ class NeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         self.shift_ = -lowest + 1e-3 * np.ptp(others.distances) if lowest < 0 else 0.0
         indices = np.column_stack([np.arange(len(others)), others.indices])
         distances = np.column_stack([np.zeros(len(others)), others.distances + self.shift_])
-        return self._graph(indices[:, : self.width_], distances[:, : self.width_])
+        graph = self._graph(indices[:, : self.width_], distances[:, : self.width_])
+        return _both_ways(graph) if self.mode == "umap" else graph
 
     def transform(self, X: Any) -> csr_matrix:
         """The graph from new rows to the training rows, shape (m, n)."""
@@ -74,6 +88,6 @@ class NeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         return self._graph(found.indices, np.maximum(found.distances + self.shift_, 0))
 
     def _graph(self, indices: Array, distances: Array) -> csr_matrix:
-        values = distances.ravel() if self.mode == "distance" else np.ones(indices.size)
+        values = np.ones(indices.size) if self.mode == "connectivity" else distances.ravel()
         starts = np.arange(0, indices.size + 1, self.width_)
         return csr_matrix((values, indices.ravel(), starts), shape=(len(indices), len(self.index_)))

@@ -21,6 +21,7 @@ from ..data.checks import Array
 from ..hubs.catalogue import as_reduction
 from ..hubs.reduction import Space, State
 from ..index.fitted import Fitted
+from ..runtime.files import json_array
 from ..runtime.work import slices
 from ..search.backend import Backend
 from .evidence import NO_DOCUMENT, Corpus, Evidence, weights_of
@@ -111,7 +112,7 @@ class KernelModel:
 
     def arrays(self) -> dict[str, Array]:
         """All that was learned."""
-        vocabulary = np.frombuffer(json.dumps(self.counter.get_feature_names_out().tolist()).encode(), dtype=np.uint8)
+        vocabulary = json_array(self.counter.get_feature_names_out().tolist())
         arrays = {
             "centre": self.centre,
             "votes": self.votes,

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 from uuid import uuid4
@@ -55,11 +55,32 @@ class _Job:
             return self.work(self.task)
 
 
+_PATIENCE = 15  # seconds between two looks at the workers
+
+
+def _finished(client: Any, futures: list[Any]) -> set[Any]:
+    """Wait until some of `futures` are done."""
+    from distributed import wait
+
+    was_stuck = False
+    while True:
+        with suppress(TimeoutError), client.as_current():
+            return set(wait(futures, _PATIENCE, return_when="FIRST_COMPLETED").done)
+        workers = client.scheduler_info(n_workers=-1)["workers"].values()
+        busy = any(each["status"] != "paused" or each["metrics"]["task_counts"].get("executing") for each in workers)
+        stuck = bool(workers) and not busy
+        if stuck and was_stuck:
+            limit = max(each["memory_limit"] for each in workers) / 2**30
+            raise OSError(
+                f"Every Dask worker has paused at its memory limit of {limit:.1f} GiB. Start them with a higher one, "
+                "such as --memory-limit 0.9 for nine tenths of their machine."
+            )
+        was_stuck = stuck
+
+
 def map_cluster(work: Callable[[Task], Result], tasks: Iterable[Task], scheduler: Any) -> Iterator[tuple[int, Result]]:
     """Each task's number and `work(task)`, as they finish. `tasks` is read only as workers become free."""
     with connect(scheduler) as client:
-        from distributed import wait
-
         numbered = enumerate(tasks)
         out: dict[Any, int] = {}
         try:
@@ -74,9 +95,7 @@ def map_cluster(work: Callable[[Task], Result], tasks: Iterable[Task], scheduler
                         out[client.submit(_Job(work, task), key=f"hubnotes-{uuid4()}")] = number
                 if not out:
                     return
-                with client.as_current():
-                    done = wait(list(out), return_when="FIRST_COMPLETED").done
-                for future in done:
+                for future in _finished(client, list(out)):
                     yield out.pop(future), future.result()
         finally:
             client.cancel(list(out))

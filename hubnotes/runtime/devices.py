@@ -5,32 +5,62 @@
 # %% ../../nbs/api/runtime/devices.ipynb #07b81429
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
 
 import torch
 
 from ..data.checks import check_device
+from .work import Result
 
 # %% auto #0
-__all__ = ["one_thread_each", "pick_device", "seeded"]
+__all__ = ["on_device", "one_thread_each", "pick_device", "seeded"]
 
 
 # %% ../../nbs/api/runtime/devices.ipynb #7f8ab38b
+@cache
+def _cuda_works() -> bool:
+    """Whether there is a card that this torch can compute on. It lists cards that it has no code for, too."""
+    if not torch.cuda.is_available():
+        return False
+    try:
+        ones = torch.ones(8, 8, device="cuda")
+        torch.testing.assert_close((ones @ ones).cpu(), torch.full((8, 8), 8.0))
+    except Exception as error:
+        warnings.warn(f"The CUDA device does not work, so the processor is used: {error}", stacklevel=2)
+        return False
+    return True
+
+
 def pick_device(device: str | torch.device | None = None) -> torch.device:
-    """The device that was asked for; by default CUDA if there is one, else the processor."""
+    """The device that was asked for; by default CUDA if it works, else the processor."""
     if device is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return torch.device("cuda" if _cuda_works() else "cpu")
     if check_device(device) != "cpu" and not torch.cuda.is_available():
         raise ValueError(f"device is {device!r}, but torch finds no CUDA device. Use device='cpu'.")
     return torch.device(device)
+
+
+def on_device(work: Callable[[torch.device], Result], device: str | None) -> Result:
+    """`work(device)`. If the device was left to us and the GPU fails, as when it is full, the processor does it."""
+    target = pick_device(device)
+    try:
+        return work(target)
+    except RuntimeError as error:
+        if device is not None or target.type == "cpu":
+            raise
+        warnings.warn(f"The work on the GPU failed, so the processor takes over: {error}", stacklevel=2)
+    return work(torch.device("cpu"))
 
 
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed torch inside the block, and give the caller's random state back after it."""
     gpus = [device] if device is not None and device.type == "cuda" else []
-    with torch.random.fork_rng(gpus), torch.backends.cudnn.flags(enabled=True, deterministic=True):
+    repeatable = torch.backends.cudnn.flags(enabled=True, deterministic=True) if gpus else nullcontext()
+    with torch.random.fork_rng(gpus), repeatable:
         torch.default_generator.manual_seed(seed)
         for gpu in gpus:
             with torch.cuda.device(gpu):

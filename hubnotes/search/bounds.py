@@ -8,9 +8,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from ..data.checks import Array
+from .compiling import kernel
 from .int8 import MAX_CODE, MAX_RUN_LENGTH, RUN, store_code
 
 # %% auto #0
@@ -44,7 +44,7 @@ __all__ = [
 # What is measured of each centred row, which is about step * code. The last is its dot product with the centre.
 M_STEP, M_LENGTH, M_CODED_LENGTH, M_ERROR, M_ALONG_CENTRE = range(5)
 
-_summing = njit(cache=True, nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+_summing = kernel(nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
 
 
 @_summing
@@ -64,7 +64,7 @@ def _int8_step(row: Array) -> float:
     return max(float(np.sqrt(step)) / MAX_RUN_LENGTH, float(np.int64(largest).view(np.float64)) / MAX_CODE)
 
 
-@njit(cache=True, nogil=True, fastmath=False)  # the subtraction must come before any product
+@kernel(nogil=True, fastmath=False)  # the subtraction must come before any product
 def _centre_row(vector: Array, weight: float, centre: Array, row: Array) -> None:
     for i in range(len(centre)):
         row[i] = vector[i] * weight - centre[i]
@@ -139,7 +139,7 @@ class Units(NamedTuple):
     dim: int
 
 
-_scalar = njit(cache=True, nogil=True, error_model="numpy", _nrt=False)
+_scalar = kernel(nogil=True, error_model="numpy", _nrt=False)
 
 
 @_scalar

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import shutil
 import sys
+import warnings
 from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -35,6 +36,11 @@ _WORTH_A_GPU = 5e11  # multiplications: about the time that torch and CUDA take 
 _PROBE = 12  # queries that show whether a bound bites
 # The share of the gallery that may need exact scores before the next more precise path is faster.
 _TOLERATED = {"int8": 1 / 25, "float32": 1 / 12}
+_SAME_SCORE = 1e-9  # two paths add up in different orders
+
+
+def _probe_rows(count: int) -> Array:
+    return np.unique(np.linspace(0, count - 1, _PROBE).astype(int))
 
 
 @cache
@@ -75,19 +81,17 @@ class ExactSearch:
 
     def _search(self, queries: Rows, ks: Sequence[int], own: Array) -> list[Best]:
         path = self.path or self._choose_path(len(queries))
-        if path == "direct":
-            return [
-                direct_search(self.gallery, score, queries, k, own) for score, k in zip(self.scores, ks, strict=False)
-            ]
-        if path == "gpu":
-            from hubnotes.search.gpu import gpu_search
-
-            return [
-                gpu_search(self.gallery, score, queries, k, own, self.device)
-                for score, k in zip(self.scores, ks, strict=False)
-            ]
+        if path == "gpu" and self.path is None and self.device is None:
+            try:
+                return self._search_gpu_checked(queries, ks, own)
+            except Exception as error:  # whatever went wrong there, the processor gives the answer
+                warnings.warn(f"The search on the GPU failed, so the processor takes over: {error}", stacklevel=2)
+                self._defeated.add("gpu")
+            return self._search(queries, ks, own)
+        if path in ("direct", "gpu"):
+            return self._search_in_turn(queries, ks, own, path)
         if self.path is None and self._tiled_queries == 0 and len(queries) >= 16 * _PROBE and len(self.gallery) > 4000:
-            probe = np.linspace(0, len(queries) - 1, _PROBE).astype(int)
+            probe = _probe_rows(len(queries))
             self._search_tiles(queries.subset(probe), ks[:1], own[probe], path)
             if path in self._defeated:
                 return self._search(queries, ks, own)
@@ -95,12 +99,36 @@ class ExactSearch:
         self._tiled_queries += len(queries)
         return found
 
+    def _search_in_turn(self, queries: Rows, ks: Sequence[int], own: Array, path: SearchPath) -> list[Best]:
+        """The direct path and the GPU's take one score at a time."""
+        jobs = [(self.gallery, score, queries, k, own) for score, k in zip(self.scores, ks, strict=False)]
+        if path == "direct":
+            return [direct_search(*job) for job in jobs]
+        from hubnotes.search.gpu import gpu_search
+
+        return [gpu_search(*job, self.device) for job in jobs]
+
+    def _search_gpu_checked(self, queries: Rows, ks: Sequence[int], own: Array) -> list[Best]:
+        probe = _probe_rows(len(queries))
+        expected = self._search_in_turn(queries.subset(probe), ks, own[probe], "direct")
+
+        def check(found: list[Best], rows: Array | slice) -> list[Best]:
+            for best, right in zip(found, expected, strict=True):
+                if not np.allclose(best.scores[rows], right.scores, rtol=_SAME_SCORE, atol=0):
+                    raise RuntimeError("it found other neighbours than the processor.")
+            return found
+
+        check(self._search_in_turn(queries.subset(probe), ks, own[probe], "gpu"), slice(None))
+        return check(self._search_in_turn(queries, ks, own, "gpu"), probe)
+
     def _choose_path(self, n_queries: int) -> SearchPath:
         count, dim = self.gallery.vectors.shape
         work = count * (dim + 100) * (n_queries + 30)
         if is_sparse(self.gallery.vectors):
             return "direct"
-        if self.device != "cpu" and (self.device is not None or (work > _WORTH_A_GPU and _has_cuda())):
+        if self.device not in (None, "cpu"):
+            return "gpu"
+        if self.device is None and work > _WORTH_A_GPU and "gpu" not in self._defeated and _has_cuda():
             return "gpu"
         self._work += work
         ExactSearch._process_work += work
