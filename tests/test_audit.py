@@ -8,9 +8,10 @@ from PIL import Image
 
 import hubnotes as hn
 from hubnotes.cli.main import main
+from hubnotes.data.items import Items
 from hubnotes.hubs.reduction import Space
 from hubnotes.report.files import audit_files
-from hubnotes.report.fixes import QUALITIES, Fix, Truth, compare
+from hubnotes.report.fixes import QUALITIES, Fix, compare
 
 FEW = ["centering", "csls", "nicdm"]
 
@@ -72,8 +73,9 @@ def test_a_fix_that_removes_the_hubs_but_costs_one_query_is_out():
         hn.Neighbors(rows[:, None], n_gallery=301) for rows in (np.zeros(300, dtype=int), np.arange(1, 301))
     )
     found = {Fix("dot"): hubbed, Fix("cosine"): even}
-    assert compare(found, Truth(labels, labels[:300]), has_hubs=True)[1] is None
-    assert compare(found, Truth(), has_hubs=True)[1] == Fix("cosine")
+    labelled, plain = Items(np.arange(301), np.arange(301), labels=labels), Items(np.arange(301), np.arange(301))
+    assert compare(found, labelled, labelled.take(np.arange(300)), has_hubs=True)[1] is None
+    assert compare(found, plain, plain.take(np.arange(300)), has_hubs=True)[1] == Fix("cosine")
 
 
 @pytest.mark.parametrize("with_queries", [True, False])
@@ -102,10 +104,12 @@ def test_copies_and_zero_vectors_are_reported():
     vectors[100:200], vectors[:3] = vectors[100], 0
     for form in (vectors, sp.csr_array(vectors)):
         report = hn.audit(form, reductions=FEW)
-        assert report.causes.index[0] == "copies" and report.hubs["id"].iloc[0] == 100
+        assert report.hubs.empty  # the copies share their slots
         assert "largest group has 100" in str(report.findings) and "Zero vectors among the gallery rows: 3" in str(
             report.findings
         )
+    report = hn.audit(vectors, vectors[100] + 0.01 * rng.normal(size=(400, 4)), reductions=[])
+    assert report.causes.index[0] == "copies" and set(report.hubs["id"]) <= set(range(100, 200))
     vectors = np.vstack([np.zeros((1, 80)), rng.normal(size=(300, 80))])
     report = hn.audit(vectors, metric="euclidean", reductions=FEW)
     assert report.hubs[["id", "cause"]].iloc[0].tolist() == [0, "zero vector"] and "cosine" in report.skipped
@@ -130,7 +134,8 @@ def test_the_page_is_self_contained_and_text_stays_text(tmp_path):
         ({"labels": [1, 2]}, "labels has 2 entries.*30"),
         ({"items": ["a"]}, "each of the 30 rows"),
         ({"ids": [1] * 30}, "more than once"),
-        ({"query_labels": [1] * 30}, "needs both"),
+        ({"query_labels": [1] * 30}, "no use without queries"),
+        ({"queries": np.eye(30), "labels": [1] * 30}, "needs both labels and query_labels"),
         ({"relevant": [99] * 30}, "names 99"),
         ({"k": 30}, "k is 30"),
         ({"reductions": ["cls"]}, "Did you mean"),
@@ -171,7 +176,7 @@ def test_repeated_ids_are_an_error_only_if_they_were_asked_for(tmp_path):
 
 def test_a_missing_label_in_an_npz_is_named_and_not_made_a_class(tmp_path):
     np.savez(tmp_path / "a.npz", vectors=wild_norms(30)[0], labels=[0, np.nan, *[1] * 28])
-    with pytest.raises(ValueError, match="labels row 1 is missing"):
+    with pytest.raises(ValueError, match="label row 1 is missing"):
         audit_files(tmp_path / "a.npz")
 
 

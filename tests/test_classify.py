@@ -1,17 +1,20 @@
 """`hubnotes classify`, rating sheets, and the experiments on retrieval."""
 
 import csv
+import json
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
+from test_files import read_texts
 
 import hubnotes as hn
 from hubnotes.cli.main import main
 from hubnotes.experiments.classifiers import ALONE, Run, tasks
 from hubnotes.experiments.profiles import read_settings
-from hubnotes.retrieval.files import read_texts
 from hubnotes.retrieval.ratings import analyse_ratings, krippendorff_alpha, rating_pairs, read_sheets, write_sheet
 
 TINY = "google/bert_uncased_L-2_H-128_A-2"
@@ -54,7 +57,7 @@ def test_files_as_people_save_them(files):
 @pytest.mark.parametrize("above", ["", "My texts\n\n"])
 def test_one_column_of_texts_keeps_its_commas(tmp_path, name, above):
     (tmp_path / name).write_text(f'{above}Text\nFirst, with a comma\n"Second, quoted"\nNA\n007\n')
-    assert read_texts(tmp_path / name)[1] == ["First, with a comma", "Second, quoted", "NA", "007"]
+    assert read_texts(tmp_path / name) == ["First, with a comma", "Second, quoted", "NA", "007"]
 
 
 def test_no_cell_runs_as_a_formula_and_no_column_is_lost(files):
@@ -74,7 +77,9 @@ def test_no_cell_runs_as_a_formula_and_no_column_is_lost(files):
 @pytest.mark.parametrize(
     ("content", "arguments", "message"),
     [
-        ("text,label\na,x\n,y\n", [], "row 3 has an empty 'text' cell"),
+        ("text,label\na,x\nb,\"['x', 'y']\"\n", [], "row 3 has a list of labels"),
+        ("body,content,label\na,b,x\nb,c,y\n", [], "each could be the text"),
+        ("text,label\na,x\nb,y\n", ["--out", "new.csv/inside.csv"], "Cannot write in the folder"),
         ("text,label\na,x\nb,X\n", [], "one class"),
         ("text,topic\na,x\nb,y\n", [], "no column called 'label'"),
         ("text,label\na,\nb,\n", [], "Label some rows"),
@@ -86,6 +91,29 @@ def test_bad_input_ends_with_one_message(files, capsys, content, arguments, mess
     (files / "labelled.csv").write_text(content)
     assert main(["classify", "labelled.csv", "new.csv", *arguments]) == 2
     assert message in capsys.readouterr().err and not (files / "predictions.csv").exists()
+
+
+def test_empty_texts_are_named_and_stop_nothing(files, capsys):
+    for name in ("labelled.csv", "corpus.csv", "new.csv"):
+        table = pd.read_csv(name)
+        table.assign(text=table["text"].where(table.index != 3)).to_csv(name, index=False)
+    table = classify("labelled.csv", "new.csv", "--corpus", "corpus.csv")
+    printed = capsys.readouterr().out
+    assert printed.count("left out row 5 (empty text)") == 3 and f"Model: {TINY}, with no prefix" in printed
+    assert (table["prediction"] == "").tolist() == [row == 3 for row in range(36)]
+    assert (table["prediction"] == table["label"]).mean() > 0.6
+
+
+def test_the_columns_of_the_new_file_arrive_whole(files):
+    columns = {"text": ["a goal", "a loan"], "reply_to": [1234567890123456789, None], "long": [list(range(2000)), None]}
+    pa.parquet.write_table(pa.table(columns), "new.parquet")
+    table = classify("labelled.csv", "new.parquet")
+    assert (
+        table["reply_to"].tolist() == ["1234567890123456789", ""] and json.loads(table["long"][0]) == columns["long"][0]
+    )
+    rows = [{"text": "a goal"}] * 4500 + [{"text": "a loan", "late": 2**70}]
+    (files / "new.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert classify("labelled.csv", "new.jsonl")["late"].tolist() == [""] * 4500 + [str(2**70)]
 
 
 @pytest.fixture(scope="module")

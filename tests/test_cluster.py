@@ -1,10 +1,13 @@
 """A real Dask scheduler and two worker processes on loopback."""
 
 import os
+import re
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -27,6 +30,14 @@ from hubnotes.search import sharded
 TINY = "google/bert_uncased_L-2_H-128_A-2"
 
 
+def worker_command(address, *options):
+    """The guide's own command, on loopback."""
+    guide = (Path(__file__).parents[1] / "nbs/guides/batches.ipynb").read_text(encoding="utf-8")
+    from_guide = re.search(r"dask worker \S+ (.*?) &", guide)[1].split()
+    dask = Path(sys.executable).with_name("dask")
+    return [dask, "worker", address, *from_guide, "--host", "127.0.0.1", "--no-dashboard", *options]
+
+
 class Cluster:
     def __init__(self, client, folder):
         self.client, self.folder, self.workers, self.address = client, folder, {}, client.scheduler.address
@@ -36,8 +47,7 @@ class Cluster:
         while sum(worker.poll() is None for worker in self.workers.values()) < 2:
             name = f"worker{len(self.workers)}"
             (home := self.folder / name).mkdir()
-            command = [sys.executable, "-m", "distributed.cli.dask_worker", self.address, "--name", name]
-            command += ["--host", "127.0.0.1", "--no-nanny", "--no-dashboard", "--nthreads", "2", "--memory-limit", "0"]
+            command = worker_command(self.address, "--name", name)
             environment = os.environ | {"HUBNOTES_DATA": str(home), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
             self.workers[name] = subprocess.Popen(command, cwd=home, env=environment, stderr=subprocess.DEVNULL)
         self.client.wait_for_workers(2, timeout=120)
@@ -153,6 +163,21 @@ def test_the_command_spreads_an_experiment(cluster, tmp_path):
 def test_a_workers_error_comes_home(cluster):
     with pytest.raises(ValueError, match="invalid literal"):
         list(map_cluster(int, ["1", "one"], cluster.client))
+
+
+def test_workers_paused_at_their_memory_limit_are_an_error_and_no_endless_wait(monkeypatch):
+    monkeypatch.setattr("hubnotes.runtime.cluster._PATIENCE", 1)
+    with (
+        LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address=None) as local,
+        subprocess.Popen(
+            worker_command(local.scheduler_address, "--memory-limit", "30MB"), stderr=subprocess.DEVNULL
+        ) as worker,
+    ):
+        try:
+            with pytest.raises(OSError, match="paused at its memory limit"):
+                list(map_cluster(time.sleep, [0.2] * 500, local.scheduler_address))
+        finally:
+            worker.kill()
 
 
 def test_without_dask_only_a_scheduler_is_refused(monkeypatch):

@@ -6,6 +6,7 @@ import io
 import tarfile
 import threading
 import zipfile
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
@@ -49,7 +50,7 @@ def server(request):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             state.requests += 1
-            self.send_response(state.status)
+            self.send_response(403 if self.path == "/gone" else state.status)
             self.send_header("Content-Length", str(len(state.whole)))
             self.end_headers()
             self.wfile.write(state.body)
@@ -89,6 +90,21 @@ def test_offline_the_error_says_which_file_to_put_where_and_that_works(server):
     assert str(place) in str(caught.value)
     place.write_bytes(server.whole)
     assert server.download.fetch("data.txt").read_bytes() == CONTENT
+
+
+def test_the_mirror_serves_when_the_publisher_refuses(server):
+    mirrored = replace(server.download, url=server.download.url.replace("/a", "/gone"), mirror=server.download.url)
+    assert mirrored.fetch("data.txt").read_bytes() == CONTENT and server.requests == 2
+
+
+def test_an_archive_cannot_write_outside_its_folder():
+    data_home().mkdir()
+    with tarfile.open(data_home() / "a.tar.gz", "w:gz") as files:
+        files.addfile(tarfile.TarInfo("../outside"))
+    unpacked = Download("unused", "a.tar.gz", "", md5((data_home() / "a.tar.gz").read_bytes()))
+    with pytest.raises(ValueError, match="outside its folder"):
+        unpacked.fetch("outside")
+    assert not (data_home() / "outside").exists()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,6 @@
 import json
+import uuid
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -68,7 +70,7 @@ def test_foreign_damaged_and_newer_files_are_refused(tmp_path):
     hn.Index(ROWS).save(good := tmp_path / "good")
     (tmp_path / "cut").write_bytes(good.read_bytes()[:500])
     np.savez(tmp_path / "foreign.npz", rows=ROWS)
-    np.savez(tmp_path / "newer.npz", header=json.dumps({"format": "hubnotes index", "version": 2}))
+    np.savez(tmp_path / "newer.npz", header=json.dumps({"format": "hubnotes index", "version": 99}))
     for name, message in {"cut": "damaged", "foreign.npz": "not a hubnotes index", "newer.npz": "Upgrade"}.items():
         with pytest.raises(ValueError, match=message):
             hn.Index.load(tmp_path / name)
@@ -99,3 +101,57 @@ def test_the_graph_feeds_tsne_and_clustering():
     tsne = TSNE(metric="precomputed", init="random", perplexity=5, max_iter=300, random_state=0)
     assert make_pipeline(graph, tsne).fit_transform(blobs).shape == (120, 2)
     assert make_pipeline(graph, DBSCAN(1.0, metric="precomputed")).fit_predict(blobs).tolist() == [0] * 60 + [1] * 60
+
+
+def test_umap_learn_takes_the_graph_and_sees_the_reduced_neighbours():
+    from umap import UMAP
+
+    blobs = ROWS + np.repeat(20 * np.eye(8)[:2], 60, axis=0)
+    graph = hn.NeighborsTransformer(15, reduction="nnn", mode="umap").fit_transform(blobs)
+    fitted = UMAP(n_neighbors=15, metric="precomputed", n_epochs=30, random_state=0).fit(graph)
+    assert (fitted._knn_indices[:, 1:] == hn.knn(blobs, k=14, reduction="nnn").indices).all()
+    assert hn.identical_subclass_test(hn.knn(fitted.embedding_, metric="euclidean"), np.arange(120) // 60) == 1
+
+
+@pytest.mark.parametrize("form", [list, np.array])
+@pytest.mark.parametrize("added", [7, -7])
+def test_64_bit_ids_stay_exact(form, added, tmp_path):
+    ids = np.random.default_rng(0).integers(2**64, size=119, dtype=np.uint64)
+    index = hn.Index(ROWS[:119], ids=ids if form is np.array else ids.tolist())
+    index.add(ROWS[119:], ids=[added])
+    index.save(tmp_path / "index")
+    assert hn.Index.load(tmp_path / "index").search(ROWS, k=1).ids.ravel().tolist() == [*ids.tolist(), added]
+
+
+def test_ids_that_went_through_a_float_are_restored_or_refused():
+    assert hn.Index(ROWS[:2], ids=np.array([101.0, 102.0])).ids.dtype == np.int64
+    with pytest.raises(ValueError, match="lost digits"):
+        hn.Index(ROWS[:2], ids=[1.0, 2.0**60])
+
+
+def test_removing_by_a_uuid_or_a_set():
+    ids = [uuid.UUID(int=number) for number in range(5)]
+    index = hn.Index(ROWS[:5], ids=ids)
+    index.remove(ids[3])
+    index.remove({ids[0], ids[1]})
+    assert index.ids.tolist() == [str(ids[2]), str(ids[4])]
+    with pytest.raises(TypeError, match="texts in both"):
+        hn.Index(ROWS).remove("3")
+
+
+def test_one_long_id_widens_no_other(tmp_path):
+    hn.Index(np.ones((5000, 1)), ids=[*map(str, range(4999)), "x" * 2000]).save(tmp_path / "index")
+    assert (tmp_path / "index").stat().st_size < 100_000
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_index_that_lacks_an_array_is_refused(version, tmp_path):
+    hn.Index(ROWS, reduction="csls").save(tmp_path / "index")
+    whole = Path(__file__).parent / "stored/index-1-csls.npz" if version == 1 else tmp_path / "index"
+    with zipfile.ZipFile(whole) as source:
+        for lost in ("state_offset.npy", "ids.npy", "gallery.npy"):
+            with zipfile.ZipFile(tmp_path / "damaged", "w") as damaged:
+                for name in set(source.namelist()) - {lost}:
+                    damaged.writestr(name, source.read(name))
+            with pytest.raises(ValueError, match="damaged"):
+                hn.Index.load(tmp_path / "damaged")

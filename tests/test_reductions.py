@@ -6,7 +6,9 @@ import sys
 import numpy as np
 import pytest
 import scipy.sparse as sp
+import torch
 from oracle import METRICS, assert_nearest, distances, reduced
+from scipy.special import logsumexp
 
 import hubnotes as hn
 from hubnotes.hubs.catalogue import REDUCTIONS
@@ -146,3 +148,28 @@ def test_whitening_with_more_dimensions_than_rows():
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_centring_float32_rounds_no_cluster_away():
+    gallery = np.random.default_rng(0).standard_normal((600, 16), dtype=np.float32)
+    gallery[:300] *= 1e-3
+    gallery[300:] += 1000
+    centred, plain = (hn.knn(gallery, metric="euclidean", reduction=each).indices for each in ("centering", None))
+    assert (centred == plain).all()
+
+
+@pytest.mark.parametrize("tau", [300, 10, 1])
+def test_a_sharp_sinkhorn_equals_the_formula_in_logarithms(tau):
+    gallery, queries = np.split(np.random.default_rng(0).normal(100, size=(330, 24)), [300])
+    logs, log_v = gallery @ gallery.T / tau, np.zeros(300)
+    np.fill_diagonal(logs, -np.inf)
+    for _ in range(5):
+        collected = logsumexp(logs + log_v, axis=1)
+        log_v = -logsumexp(logs - collected[:, None], axis=0)
+    found = hn.knn(gallery, queries, metric="dot", reduction=hn.Sinkhorn(tau=tau))
+    assert_nearest(found.indices, found.distances, tau * collected - queries @ gallery.T, atol=1e-6)
+
+
+def test_a_list_of_bfloat16_tensors():
+    rows = torch.tensor(np.random.default_rng(0).normal(size=(50, 16))).bfloat16()
+    assert (hn.knn(list(rows)).indices == hn.knn(rows.double()).indices).all()

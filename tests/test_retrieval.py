@@ -253,7 +253,7 @@ def test_the_mix_follows_the_true_gradient(monkeypatch):
         ({"labels": ["x", "x"]}, "one class, 'x'"),
         ({"labels": ["x", "y", "z"]}, "3 entries, but there are 2 texts"),
         ({"labels": [1, np.nan]}, "labels row 1 is missing"),
-        ({"corpus": ["c", ""]}, "corpus row 1 is empty"),
+        ({"labels": [["x"], ["x", "y"]]}, "labels row 0 holds several values"),
         ({"corpus": pd.DataFrame({"text": ["c"], "label": ["x"]})}, "corpus must be a list or one column"),
         ({"corpus": [("c", "x")]}, "corpus row 0 must be a text"),
         ({"texts": list(map(str, range(2001))), "labels": range(2001)}, "2,001 classes"),
@@ -262,6 +262,18 @@ def test_the_mix_follows_the_true_gradient(monkeypatch):
 def test_bad_input_is_named_before_any_model_loads(arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         new(encoder="never loaded").fit(**{"texts": ["a", "b"], "labels": ["x", "y"], **arguments})
+
+
+def test_empty_documents_are_left_out_and_the_others_keep_their_rows():
+    with pytest.warns(UserWarning, match="left out: rows 0, 2"):
+        table = new().fit(TEXTS, LABELS, corpus=["", CORPUS[0], " ", *CORPUS[1:]]).explain([f"{CORPUS[1]} Yes."])
+    assert table["row"][0] == 3 and table["document"].str.strip().all()
+
+
+@pytest.mark.parametrize("settings", [{"epochs": 9}, {"learning_rate": 0.1}, {"reader": TINY, "reduction": "nicdm"}])
+def test_a_setting_that_the_model_would_not_use_is_refused(settings):
+    with pytest.raises(ValueError, match=f"{list(settings)[-1]} has no use"):
+        new(**settings).fit(TEXTS, LABELS)
 
 
 def test_an_interrupted_fit_keeps_the_earlier_one(monkeypatch):

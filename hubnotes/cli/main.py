@@ -8,16 +8,19 @@ from __future__ import annotations
 import argparse
 import io
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
 from .. import __version__
 
 # %% auto #0
-__all__ = ["main"]
-
+__all__ = ["BAD_INPUT", "CRASHED", "GATE_FAILED", "INTERRUPTED", "main"]
 
 # %% ../../nbs/api/cli/main.ipynb #e38e3cdf
+GATE_FAILED, BAD_INPUT, CRASHED, INTERRUPTED = 1, 2, 3, 130  # exit statuses
+
+
 def _run(arguments: argparse.Namespace) -> int:
     from hubnotes.experiments.runner import run_notebook
 
@@ -51,6 +54,7 @@ def _copy(arguments: argparse.Namespace) -> int:
 
 def _audit(arguments: argparse.Namespace) -> int:
     from hubnotes.report.files import audit_files
+    from hubnotes.runtime.files import check_output
 
     options = dict(vars(arguments))
     out, as_json, limit, _ = (options.pop(name) for name in ("out", "json", "max_hub_share", "command"))
@@ -58,43 +62,55 @@ def _audit(arguments: argparse.Namespace) -> int:
         raise ValueError(f"--max-hub-share must be a share from 0 to 1, such as 0.05, but is {limit:g}.")
     if out is not None and out.suffix.lower() not in (".html", ".htm"):  # also keeps a slip from overwriting the input
         raise ValueError(f"--out names the page to write and must end in .html, but is {out}.")
+    page = out or (None if as_json else Path(f"{arguments.file.resolve().stem}-audit.html"))
+    if page:
+        check_output(page, [arguments.file, arguments.queries])
     report = audit_files(**options)
     print(report.to_json() if as_json else report)
-    if out or not as_json:
-        report.save(out := out or Path(f"{arguments.file.resolve().stem}-audit.html"))
-        print(f"\nOpen the page: {out.resolve()}", file=sys.stderr if as_json else sys.stdout)
-    if limit is not None and report.hubness.hub_share > limit:
-        print(f"hubnotes: the hub share, {report.hubness.hub_share:.4f}, is above {limit:g}.", file=sys.stderr)
-        return 1
-    return 0
+    if page:
+        report.save(page)
+        print(f"\nOpen the page: {page.resolve()}", file=sys.stderr if as_json else sys.stdout)
+    share = report.hub_share
+    if limit is None or (within := share.is_within(limit)):
+        return 0
+    if within is None:
+        raise ValueError(
+            f"Cannot tell from {len(report.neighbors):,} queries whether the hub share is within {limit:g}: it "
+            "could be "
+            f"from {share.low:.3f} to {share.at_most:.3f}. Search more queries."
+        )
+    print(f"hubnotes: the hub share, {share.estimate:.4f}, is above {limit:g}.", file=sys.stderr)
+    return GATE_FAILED
 
 
 def _classify(arguments: argparse.Namespace) -> int:
-    from hubnotes.data.tables import to_safe_csv
+    from hubnotes.data.safe_csv import to_safe_csv
+    from hubnotes.data.tables import Reading
     from hubnotes.retrieval.files import classify_files
-    from hubnotes.runtime.files import write_text
+    from hubnotes.runtime.files import check_output, write_text
 
-    out, inputs = arguments.out, (arguments.labelled, arguments.new, arguments.corpus)
-    if out.suffix.lower() != ".csv":
+    if (out := arguments.out).suffix.lower() != ".csv":
         raise ValueError(f"--out names the table to write and must end in .csv, but is {out}.")
-    if out.exists() and any(path and path.exists() and path.samefile(out) for path in inputs):
-        raise ValueError(f"The predictions would overwrite the input {out}. Name another file with --out.")
-    table, predictions, classifier = classify_files(
+    check_output(out, [arguments.labelled, arguments.new, arguments.corpus])
+    if arguments.save:
+        check_output(arguments.save / "classifier.npz", [arguments.labelled / "classifier.npz"])
+    named = {role: name for role in ("text", "label") if (name := getattr(arguments, f"{role}_column"))}
+    done = classify_files(
         arguments.labelled,
         arguments.new,
         corpus=arguments.corpus,
-        text_column=arguments.text_column,
-        label_column=arguments.label_column,
+        reading=Reading(named, arguments.encoding, arguments.no_header, arguments.sheet),
         n_evidence=arguments.evidence,
         device=arguments.device,
         cache=not arguments.no_cache,
         **({"encoder": arguments.model} if arguments.model else {}),
     )
-    write_text(out, to_safe_csv(table, for_excel=True))
+    classifier, predictions = done.classifier, done.predictions
+    write_text(out, to_safe_csv(done.table, for_excel=True))
     if arguments.save:
         classifier.save(arguments.save)
     sources = f"{classifier.n_labelled_:,} labels and {len(classifier.model_.corpus):,} documents"
-    print(f"Classified {len(table):,} texts, from {sources}.")
+    print(*done.read, f"Classified {len(predictions):,} texts, from {sources}.", sep="\n")
     print(
         predictions.groupby("prediction")["confidence"]
         .agg(texts="size", mean_confidence="mean")
@@ -106,6 +122,14 @@ def _classify(arguments: argparse.Namespace) -> int:
 
 
 # %% ../../nbs/api/cli/main.ipynb #1b6abd3b
+def _add_reading_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--encoding", metavar="NAME", help="that of the text files, as cp1252 (default: detected)")
+    command.add_argument(
+        "--no-header", action="store_true", help="the first row is data; the columns are 0, 1 and so on"
+    )
+    command.add_argument("--sheet", metavar="NAME", help="the sheet of a workbook that has data on several")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("hubnotes", description="Find the hubs in an embedding space, and remove them.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -117,10 +141,12 @@ def _parser() -> argparse.ArgumentParser:
         "file", type=Path, help=".npy, .npz, .safetensors, a table, a faiss flat index, or a folder of images"
     )
     audit.add_argument("--queries", type=Path, metavar="FILE", help="real queries, in any of the same formats")
-    audit.add_argument("--metric", help="euclidean, cosine or dot (default: a faiss index's own, else cosine)")
+    audit.add_argument(
+        "--metric", help="euclidean, cosine or dot (default: the model's or a faiss index's own, else cosine)"
+    )
     audit.add_argument("-k", "--k", type=int, default=10, help="neighbours for each query (default: 10)")
     for column, meaning in {
-        "vector": "the vectors",
+        "vector": "the vectors; several as a pattern, such as 'img_*'",
         "id": "unique ids",
         "text": "texts to show, and to embed if --model is given",
         "label": "class labels, for accuracy",
@@ -128,6 +154,7 @@ def _parser() -> argparse.ArgumentParser:
         "relevant": "each query's relevant ids, for recall and MRR",
     }.items():
         audit.add_argument(f"--{column}-column", metavar="C", help=f"the column or array of {meaning}")
+    _add_reading_options(audit)
     audit.add_argument("--model", metavar="NAME", help="a Hugging Face model to embed the texts or images with")
     audit.add_argument("--query-prefix", metavar="TEXT", help="put before each query (default: the model's own)")
     audit.add_argument(
@@ -141,7 +168,11 @@ def _parser() -> argparse.ArgumentParser:
         "--max-queries", type=int, metavar="N", help="search a sample of the queries, and give intervals"
     )
     audit.add_argument(
-        "--approximate", type=float, default=False, metavar="RECALL", help="search with faiss at this recall, as 0.95"
+        "--approximate",
+        type=float,
+        default=False,
+        metavar="RECALL",
+        help="search approximately at this recall, as 0.95",
     )
     audit.add_argument("--device", help="cpu or cuda (default: cuda for a large job, if there is one)")
     audit.add_argument("--scheduler", metavar="ADDRESS", help="search on this Dask scheduler's workers")
@@ -157,6 +188,7 @@ def _parser() -> argparse.ArgumentParser:
     classify.add_argument(
         "--label-column", metavar="C", help="the column of labels (default: label, or a name like it)"
     )
+    _add_reading_options(classify)
     classify.add_argument(
         "--model",
         metavar="NAME",
@@ -214,7 +246,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(arguments.command(arguments))
     except (ValueError, TypeError, OSError) as error:
         print(f"hubnotes: {error}", file=sys.stderr)
-        return 2
+        return BAD_INPUT
     except KeyboardInterrupt:
         print("hubnotes: stopped.", file=sys.stderr)
-        return 130
+        return INTERRUPTED
+    except Exception:  # Python would exit with 1, like a failed gate
+        traceback.print_exc()
+        return CRASHED

@@ -9,7 +9,7 @@ import difflib
 import numbers
 import re
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, Literal, TypeAlias, cast, get_args
 
 import numpy as np
@@ -17,12 +17,12 @@ from numpy.typing import NDArray
 
 # %% auto #0
 __all__ = [
+    "HALF_CHARACTER",
     "LOSSES",
     "METRICS",
     "Array",
     "Metric",
     "Vectors",
-    "as_ids",
     "as_labels",
     "as_texts",
     "as_vectors",
@@ -33,8 +33,11 @@ __all__ = [
     "check_metric",
     "check_positive",
     "dense_rows",
+    "exact_array",
     "is_sparse",
     "is_tensor",
+    "one_a_row",
+    "some_of",
     "squared_norms",
     "to_numpy",
 ]
@@ -55,6 +58,14 @@ def check_choice(value: object, name: str, choices: Collection[str]) -> str:
     closest = difflib.get_close_matches(str(value).lower(), list(choices), n=1)
     hint = f" Did you mean {closest[0]!r}?" if closest else ""
     raise ValueError(f"Unknown {name} {value!r}.{hint} Choose from: {', '.join(choices)}.")
+
+
+def some_of(values: Sequence[Any] | Array, noun: str = "", *, most: int = 6) -> str:
+    """The first few `values`, for a message: "row 3", or "rows 3, 4, 8 and 20 more"."""
+    shown = ", ".join(f"{value!s:.60}" for value in values[:most])
+    more = f" and {len(values) - most:,} more" if len(values) > most else ""
+    plural = "s" if noun and len(values) > 1 else ""
+    return f"{noun}{plural} {shown}{more}".strip()
 
 
 def check_metric(metric: object) -> Metric:
@@ -107,6 +118,8 @@ def to_numpy(value: Any, name: str) -> Array:
         tensor = value.detach().cpu()
         narrow = tensor.is_floating_point() and tensor.element_size() < 4  # numpy has no bfloat16
         value = (tensor.float() if narrow else tensor).numpy()
+    elif isinstance(value, list | tuple) and value and is_tensor(value[0]):
+        value = [to_numpy(row, name) for row in value]
     if np.ma.is_masked(value):
         raise ValueError(f"{name} has masked values. Fill them or drop their rows.")
     try:
@@ -187,49 +200,60 @@ def _is_missing(value: Any) -> bool:
         return True
 
 
+def exact_array(values: list[Any]) -> Array:
+    """As `np.array`, which would turn a mix of small and very large whole numbers into floats."""
+    if values and all(isinstance(value, int | np.integer) and not isinstance(value, bool) for value in values):
+        whole = [int(value) for value in values]
+        for dtype in (np.int64, np.uint64):
+            if np.iinfo(dtype).min <= min(whole) and max(whole) <= np.iinfo(dtype).max:
+                return np.array(whole, dtype=dtype)
+        return np.array(whole, dtype=object)
+    return np.array(values)
+
+
+def one_a_row(value: Any, name: str, length: int | None, of: str = "rows") -> Array:
+    """Check that `value` has one text or one number for each of `length` things, with none missing."""
+    # numpy would turn a list's NaN into the text "nan", so a list is looked at as it is.
+    column = np.array(value, dtype=object) if isinstance(value, list | tuple) else to_numpy(value, name)
+    if column.ndim == 2 and column.shape[1] == 1:
+        column = column[:, 0]
+    if column.ndim != 1:
+        raise ValueError(f"{name} must be one value a row, but has shape {column.shape}.")
+    if length is not None and len(column) != length:
+        raise ValueError(f"{name} has {len(column)} entries, but there are {length} {of}. Give one for each.")
+    if column.dtype.kind in "Of":
+        values = column.tolist()
+        for row, each in enumerate(values):
+            if isinstance(each, list | tuple | set | np.ndarray):
+                raise ValueError(f"{name} row {row} holds several values, {each!r:.60}. Give one a row.")
+            if _is_missing(each):
+                raise ValueError(f"{name} row {row} is missing. Fill it in or drop the row.")
+        if len({isinstance(each, str) for each in values}) > 1:
+            raise TypeError(f"{name} mixes texts and numbers. Use one or the other.")
+    return column
+
+
 def as_labels(value: Any, name: str, *, length: int | None = None, of: str = "rows") -> Array:
     """Check that `value` is one label (text or number) for each of `length` things, with none missing."""
-    # numpy would turn a list's NaN into the text "nan", so a list is looked at as it is.
-    labels = np.array(value, dtype=object) if isinstance(value, list | tuple) else to_numpy(value, name)
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    if labels.ndim != 1:
-        raise ValueError(f"{name} must be one label a row, but has shape {labels.shape}.")
-    if length is not None and len(labels) != length:
-        raise ValueError(f"{name} has {len(labels)} entries, but there are {length} {of}. Give one for each.")
-    if labels.dtype.kind in "Of":
-        values = labels.tolist()
-        for row, label in enumerate(values):
-            if _is_missing(label):
-                raise ValueError(f"{name} row {row} is missing. Fill it in or drop the row.")
-        if len({isinstance(label, str) for label in values}) > 1:
-            raise TypeError(f"{name} mixes texts and numbers. Use one or the other.")
-        labels = np.array(values)
-    return labels
-
-
-def as_ids(value: Any, name: str, *, length: int | None = None) -> Array:
-    """Check that `value` holds unique texts or numbers, and return a copy."""
-    ids = as_labels(value, name, length=length).copy()
-    if ids.dtype.kind == "O":
-        ids = ids.astype(str)  # UUIDs and the like, which could only be saved by pickling
-    unique, counts = np.unique(ids, return_counts=True)
-    if (counts > 1).any():
-        raise ValueError(f"{name} holds {unique[counts > 1][0].item()!r} more than once. Make them unique.")
-    return ids
+    labels = one_a_row(value, name, length, of)
+    return exact_array(labels.tolist()) if labels.dtype.kind == "O" else labels
 
 
 def check_comparable(first: Array, second: Array, first_name: str, second_name: str) -> None:
     """Refuse texts on one side and numbers on the other: they would never be equal."""
-    if len(first) and len(second) and (first.dtype.kind in "SUT") != (second.dtype.kind in "SUT"):
+    ours, theirs = first[:1].tolist(), second[:1].tolist()
+    if ours and theirs and isinstance(ours[0], str | bytes) != isinstance(theirs[0], str | bytes):
         raise TypeError(
-            f"{first_name} holds values like {first[0].item()!r}, but {second_name} like {second[0].item()!r}. "
+            f"{first_name} holds values like {ours[0]!r}, but {second_name} like {theirs[0]!r}. "
             "Use texts in both, or numbers in both."
         )
 
 
-def as_texts(value: Any, name: str) -> list[str]:
-    """Check that `value` is a sequence of texts, none of them empty."""
+HALF_CHARACTER = re.compile(r"[\ud800-\udfff]")  # left where a text was cut inside an emoji
+
+
+def as_texts(value: Any, name: str, *, allow_empty: bool = False) -> list[str]:
+    """Check that `value` is a sequence of texts, by default none of them empty."""
     if isinstance(value, str):
         raise TypeError(f"{name} must be a list of texts. For a single text, pass [text].")
     if getattr(value, "ndim", 1) != 1:
@@ -240,6 +264,8 @@ def as_texts(value: Any, name: str) -> list[str]:
     for row, text in enumerate(texts):
         if not isinstance(text, str):
             raise TypeError(f"{name} row {row} must be a text, but is {text!r:.40}.")
-        if not text.strip():
+        if not text.isascii() and HALF_CHARACTER.search(text):
+            raise ValueError(f"{name} row {row} holds half a character (a lone surrogate). Remove it from the text.")
+        if not (allow_empty or text.strip()):
             raise ValueError(f"{name} row {row} is empty. Fill it in or drop the row.")
     return texts

@@ -30,6 +30,7 @@ class Dataset:
     items: Array = field(repr=False)
     subclasses: Array = field(repr=False)
     classes: Array | None = field(repr=False)
+    source: str | None = field(default=None, repr=False)  # what was read, if it came from your file
 
     def __len__(self) -> int:
         return len(self.items)

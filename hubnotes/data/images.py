@@ -10,28 +10,46 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from .checks import Array, to_numpy
 
 # %% auto #0
-__all__ = ["IMAGE_SUFFIXES", "as_images", "square_pictures", "stack_pictures"]
+__all__ = ["IMAGE_SUFFIXES", "as_images", "open_picture", "square_pictures", "stack_pictures"]
 
 # %% ../../nbs/api/data/images.ipynb #cc448f6b
 IMAGE_SUFFIXES = frozenset({".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
 
 
 # %% ../../nbs/api/data/images.ipynb #4db00fc9
-def _open(source: Path | str | Image.Image, max_side: int) -> Image.Image:
+def _to_bytes(picture: Image.Image) -> Image.Image:
+    """Pillow's own conversion would clip a deep picture to white, or round it to black."""
+    pixels = np.asarray(picture)
+    whites = [white for white in (1, 255, 65_535) if pixels.max() <= white and (white > 1 or picture.mode == "F")]
+    if not whites or pixels.min() < 0:
+        raise ValueError(f"its pixels go from {pixels.min():g} to {pixels.max():g}, outside 0 to 65,535")
+    return Image.fromarray(np.round(pixels * (255 / whites[0])).astype(np.uint8))
+
+
+def open_picture(source: Path | str | Image.Image) -> Image.Image:
+    """A picture upright, in 8 bits of grey or of colour."""
     try:
-        picture = ImageOps.exif_transpose(source if isinstance(source, Image.Image) else Image.open(source))
-    except (OSError, Image.DecompressionBombError) as error:
+        picture = source.copy() if isinstance(source, Image.Image) else Image.open(source)
+        picture.load()
+        exif = picture.getexif()
+        for tag in set(exif) - {ExifTags.Base.Orientation}:  # Pillow would write them all again, and fail on a bad one
+            del exif[tag]
+        ImageOps.exif_transpose(picture, in_place=True)
+        picture = _to_bytes(picture) if picture.mode.startswith(("I", "F")) else picture
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(f"Cannot read the picture {source}: {error}. Repair or remove it.") from error
-    if picture.mode.startswith("I;16"):  # Pillow's own conversion clips these to white
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    picture = picture.convert("L" if picture.mode in ("1", "L") else "RGB")
+    return picture.convert("L" if picture.mode in ("1", "L") else "RGB")
+
+
+def _open(source: Path | str | Image.Image, max_side: int) -> Image.Image:
+    picture = open_picture(source)
     if max(picture.size) <= max_side:
         return picture
     return ImageOps.fit(picture, (min(max_side, *picture.size),) * 2)

@@ -21,7 +21,7 @@ from ..data.checks import Array, check_device
 from ..data.dataset import Dataset
 from ..data.public import PUBLIC_TEST_SETS
 from ..encoders.fingerprint import encoder_fingerprint
-from ..encoders.pretrained import load_model
+from ..encoders.loading import load_model
 from ..explain.plausibility import merge_classes
 from ..hubs.measures import hubness
 from ..retrieval.classifier import RetrievalClassifier, default_encoder

@@ -9,6 +9,7 @@ import ast
 import configparser
 import dataclasses
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -182,6 +183,8 @@ def load_datasets(settings: Settings) -> list[Dataset]:
     """All the data sets, read before any work starts so that a bad one, or a misspelt name, fails at once."""
     check_output(Path(settings.out, "results.csv"), [*settings.datasets, *settings.sheets])
     datasets = [load_dataset(source, image_size=settings.image_size) for source in settings.datasets]
+    for statement in filter(None, (dataset.source for dataset in datasets)):
+        print(statement, file=sys.stderr)
     if len({dataset.name for dataset in datasets}) < len(datasets):
         raise ValueError(f"Two data sets share a name: {[dataset.name for dataset in datasets]}. Rename one.")
     keys = [*(dataset.name for dataset in datasets), *PUBLIC_DATASETS, "images", "texts", "features", "other"]

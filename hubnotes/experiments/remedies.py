@@ -13,9 +13,10 @@ import numpy as np
 import pandas as pd
 
 from ..data.checks import METRICS, Array
+from ..data.items import Items
 from ..hubs.catalogue import as_reduction
 from ..hubs.measures import hubness
-from ..report.fixes import Fix, Trial, Truth, candidate_fixes, compare
+from ..report.fixes import Fix, Trial, candidate_fixes, compare, quality
 from ..search.neighbors import Neighbors
 from .paper import paper_table
 from .profiles import Settings
@@ -46,7 +47,8 @@ def _neighbors_under_each_fix(training: Training, metric: str) -> dict[Fix, Arra
 
     settings = [f"{fix.metric} {as_reduction(fix.reduction)}" for fix in fixes]
     entry = Entry(
-        training.entry.path.parent, {"method": METHOD_VERSION, "training": training.entry.key, "fixes": settings}
+        training.entry.path.parent,
+        {"method": METHOD_VERSION, "training": training.entry.key, "fixes": settings, "ties": "shared"},
     )
     tried = entry.ensure(compute)["tried"]
     return {fix: entry.array(str(fix)) for fix in fixes if str(fix) in tried}
@@ -55,19 +57,18 @@ def _neighbors_under_each_fix(training: Training, metric: str) -> dict[Fix, Arra
 def _rows(training: Training) -> Iterator[dict[str, Any]]:
     metric = "cosine" if training.facts["loss"] == FROZEN else training.metrics[-1]
     indices = _neighbors_under_each_fix(training, metric)
-    levels = training.classes, training.dataset.subclasses
-    truth = Truth(*(labels[rows] for labels in levels for rows in (training.gallery, training.queries)))
+    rows = np.arange(len(training.dataset))
+    items = Items(rows, rows, labels=training.classes, subclasses=training.dataset.subclasses)
+    gallery = items.take(training.gallery)
 
-    def half(start: int) -> tuple[dict[Fix, Neighbors], Truth]:
-        rows = np.arange(start, len(training.queries), 2)
-        return {
-            fix: Neighbors(each[rows], n_gallery=len(training.gallery)) for fix, each in indices.items()
-        }, truth.of_queries(rows)
+    def half(start: int) -> tuple[dict[Fix, Neighbors], Items]:
+        found = {fix: Neighbors(each[start::2], n_gallery=len(gallery)) for fix, each in indices.items()}
+        return found, items.take(training.queries[start::2])
 
-    (choosing, choosing_truth), (testing, testing_truth) = half(0), half(1)
-    _, chosen = compare(choosing, choosing_truth, has_hubs=len(hubness(next(iter(choosing.values()))).hubs) > 0)
+    (choosing, choosers), (testing, testers) = half(0), half(1)
+    _, chosen = compare(choosing, gallery, choosers, has_hubs=len(hubness(next(iter(choosing.values()))).hubs) > 0)
     for fix, found in testing.items():
-        scores, measured = pd.DataFrame(testing_truth.per_query(found)).mean(), hubness(found, k=1)
+        scores, measured = pd.DataFrame(quality(found, gallery, testers)).mean(), hubness(found, k=1)
         row = {
             "dataset": training.dataset.name,
             "loss": training.facts["loss"],

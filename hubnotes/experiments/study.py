@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from ..data.checks import Array, squared_norms
-from ..data.tables import to_safe_csv
+from ..data.safe_csv import to_safe_csv
 from ..explain.plausibility import Matches, subclass_matches
 from ..explain.vote import predict_labels
 from ..hubs.measures import Hubness, hubness

@@ -6,6 +6,8 @@
 from __future__ import annotations
 
 import dataclasses
+import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +16,18 @@ import numpy as np
 from hubnotes.data.checks import (
     Array,
     Vectors,
-    as_ids,
     as_vectors,
+    check_choice,
     check_comparable,
     check_count,
     check_metric,
     is_sparse,
 )
 
+from ..data.ids import as_ids, id_array
 from ..hubs.catalogue import REDUCTIONS, as_reduction
 from ..hubs.reduction import Reduction, Space
-from ..runtime.files import load_arrays, save_arrays
+from ..runtime.files import json_array, load_arrays, save_arrays
 from ..search.backend import Backend
 from ..search.neighbors import Neighbors
 from .fitted import Fitted
@@ -62,16 +65,8 @@ def _space(gallery: Vectors, metric: str, bank: Any, backend: Backend) -> Space:
     )
 
 
-def _search(fitted: Fitted, queries: Vectors | None, k: int, ids: Array | None = None) -> Neighbors:
-    best = fitted.search_own(k) if queries is None else fitted.search(queries, k)
-    return Neighbors(
-        best.items,
-        best.scores,
-        n_gallery=len(fitted.gallery),
-        gallery_ids=ids,
-        leave_one_out=queries is None,
-        recall=fitted.searcher.recall,
-    )
+def _shares_ties(ties: str) -> bool:
+    return check_choice(ties, "rule for ties", ("first", "shared")) == "shared"
 
 
 # %% ../../nbs/api/index/core.ipynb #c2e78eeb
@@ -83,6 +78,7 @@ def knn(
     metric: str = "cosine",
     reduction: str | Reduction | None = None,
     bank: Any = None,
+    ties: str = "first",
     device: str | None = None,
     approximate: bool | float = False,
     scheduler: Any = None,
@@ -97,15 +93,22 @@ def knn(
     gallery = as_vectors(gallery, "gallery")
     queries = None if queries is None else as_queries(queries, "queries", gallery)
     k = check_k(k, gallery.shape[0], leave_one_out=queries is None)
-    return _search(
-        Fitted(_space(gallery, metric, bank, Backend(device, approximate, scheduler)), as_reduction(reduction)),
-        queries,
-        k,
-    )
+    space = _space(gallery, metric, bank, Backend(device, approximate, scheduler))
+    return Fitted(space, as_reduction(reduction)).neighbors(queries, k, shared=_shares_ties(ties))
 
 
 # %% ../../nbs/api/index/core.ipynb #973d97ab
-_FORMAT = "hubnotes index"
+_FORMAT, _VERSION = "hubnotes index", 2
+# Format 1 has no list of its arrays. These are the ones that its reductions need.
+_STATE_IN_FORMAT_1 = {
+    "centering": ["mean"],
+    "whitening": ["mean", "axes", "gains", "other_gain"],
+    "fnorm": ["values", "normal"],
+    **{name: ["offset"] for name in ("localized_centering", "csls", "nnn", "dissim_local", "sinkhorn")},
+    "inverted_softmax": ["offset", "beta"],
+    **{name: ["scale", "smallest"] for name in ("local_scaling", "nicdm")},
+    "mutual_proximity": ["fits"],
+}
 _SPARSE_PARTS = ("data", "indices", "indptr")
 
 
@@ -122,7 +125,7 @@ def _to_arrays(name: str, vectors: Vectors | None) -> dict[str, Array]:
 
 def _from_arrays(name: str, arrays: Any) -> Vectors | None:
     if f"{name}_data" not in arrays:
-        return arrays.get(name)
+        return arrays[name] if name == "gallery" else arrays.get(name)
     from scipy.sparse import csr_array
 
     vectors = csr_array(tuple(arrays[f"{name}_{part}"] for part in _SPARSE_PARTS), shape=tuple(arrays[f"{name}_shape"]))
@@ -164,10 +167,13 @@ class Index:
         reduction = None if self.reduction == Reduction() else self.reduction
         return f"Index({len(self):,} x {self._vectors.shape[1]}, metric={self.metric!r}, reduction={reduction})"
 
-    def search(self, queries: Any = None, *, k: int = 10) -> Neighbors:
+    def search(self, queries: Any = None, *, k: int = 10, ties: str = "first") -> Neighbors:
         """The `k` nearest items of each query, or of each item among the others. `.ids` gives them by your ids."""
         queries = None if queries is None else as_queries(queries, "queries", self._vectors)
-        return _search(self._fitted, queries, check_k(k, len(self), leave_one_out=queries is None), self.ids)
+        k = check_k(k, len(self), leave_one_out=queries is None)
+        found = self._fitted.neighbors(queries, k, shared=_shares_ties(ties))
+        found.gallery_ids = self.ids
+        return found
 
     def gallery_vectors(self) -> Array:
         """float32 vectors, in the order of `ids`, to put in any inner-product index."""
@@ -188,23 +194,26 @@ class Index:
             raise ValueError("This index has your own ids, so added vectors need ids too.")
         ids = as_ids(ids, "ids", length=count)
         check_comparable(self.ids, ids, "the index's ids", "ids")
-        if len(taken := ids[np.isin(ids, self.ids)]):
-            raise ValueError(f"The id {taken[0].item()!r} is already in the index. Remove it first.")
+        if taken := set(ids.tolist()).intersection(self.ids.tolist()):
+            raise ValueError(f"The id {min(taken)!r} is already in the index. Remove it first.")
         if is_sparse(self._vectors):
             from scipy.sparse import vstack
 
             joined = vstack([self._vectors, type(self._vectors)(new)], format="csr")
         else:
             joined = np.concatenate([self._vectors, new.toarray() if is_sparse(new) else new])
-        self._refit(joined, np.concatenate([self.ids, ids]))
+        self._refit(joined, id_array([*self.ids.tolist(), *ids.tolist()]))
         self._next_id = next_id
 
     def remove(self, ids: Any) -> None:
-        """Drop the rows with these ids and refit. The others keep their ids and their order."""
-        ids = as_ids([ids] if np.isscalar(ids) else ids, "ids")
-        if len(unknown := ids[~np.isin(ids, self.ids)]):
-            raise ValueError(f"The id {unknown[0].item()!r} is not in the index, so nothing was removed.")
-        if not len(kept := np.flatnonzero(~np.isin(self.ids, ids))):
+        """Drop the row with this id, or the rows with these, and refit. The others keep their ids and their order."""
+        single = isinstance(ids, str | bytes) or not isinstance(ids, Iterable)
+        ids = as_ids([ids] if single else ids if hasattr(ids, "shape") else list(ids), "ids")
+        check_comparable(self.ids, ids, "the index's ids", "ids")
+        unwanted, present = set(ids.tolist()), self.ids.tolist()
+        if unknown := unwanted.difference(present):
+            raise ValueError(f"The id {min(unknown)!r} is not in the index, so nothing was removed.")
+        if not len(kept := np.flatnonzero([each not in unwanted for each in present])):
             raise ValueError(f"That would remove all {len(self)} rows, and an index needs at least 1.")
         self._refit(self._vectors[kept], self.ids[kept])
 
@@ -215,24 +224,38 @@ class Index:
             "reduction": self.reduction.name,
             "settings": dataclasses.asdict(self.reduction),
             "next_id": self._next_id,
+            "ids": "json",
             "approximate": self._backend.approximate
             if isinstance(self._backend.approximate, bool)
             else float(self._backend.approximate),
         }
         state = {f"state_{name}": array for name, array in self._fitted.state.items()}
-        arrays = {"ids": self.ids, **_to_arrays("gallery", self._vectors), **_to_arrays("bank", self._bank), **state}
-        save_arrays(path, arrays, settings, kind=_FORMAT, version=1)
+        arrays = {
+            "ids": json_array(self.ids.tolist()),
+            **_to_arrays("gallery", self._vectors),
+            **_to_arrays("bank", self._bank),
+            **state,
+        }
+        save_arrays(path, arrays, settings, kind=_FORMAT, version=_VERSION)
 
     @classmethod
     def load(cls, path: Path | str, *, device: str | None = None) -> Index:
         """Read a file that `save` wrote. Nothing is fitted again."""
         index = cls.__new__(cls)
-        with load_arrays(path, kind=_FORMAT, version=1) as (arrays, settings):
+        with load_arrays(path, kind=_FORMAT, version=_VERSION) as (arrays, settings):
             index.metric, index._next_id = check_metric(settings["metric"]), settings["next_id"]
             index._backend = Backend(device, settings.get("approximate", False))
             kinds: dict[str, type[Reduction]] = {Reduction.name: Reduction, **REDUCTIONS}
             index.reduction = kinds[settings["reduction"]](**settings["settings"])
             index._bank = _from_arrays("bank", arrays)
             state = {name.removeprefix("state_"): arrays[name] for name in arrays if name.startswith("state_")}
-            index._refit(as_vectors(_from_arrays("gallery", arrays), "gallery"), arrays["ids"], state)
+            if settings.get("ids") == "json":
+                ids = json.loads(arrays["ids"].tobytes())
+            else:
+                ids = arrays["ids"].tolist()
+                needed = (
+                    [] if settings["settings"].get("empirical") else _STATE_IN_FORMAT_1.get(settings["reduction"], [])
+                )
+                state = {name: arrays[f"state_{name}"] for name in needed}
+            index._refit(as_vectors(_from_arrays("gallery", arrays), "gallery"), id_array(ids), state)
         return index

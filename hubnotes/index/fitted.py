@@ -10,7 +10,9 @@ import numpy as np
 from ..data.checks import Array, Vectors, squared_norms
 from ..hubs.reduction import Reduction, Space, State
 from ..runtime.work import slices
+from ..search.neighbors import Neighbors
 from ..search.score import Best, Rows
+from ..search.ties import share_ties
 
 # %% auto #0
 __all__ = ["Fitted"]
@@ -42,11 +44,37 @@ class Fitted:
         """The k nearest items of each query. Query i never gets item `own[i]`."""
         return self.reduction.search(self.state, self.searcher, self.prepare(queries, "queries"), k, own)
 
-    def search_own(self, k: int, rows: Array | None = None) -> Best:
-        """The k nearest other items of some gallery rows, by default all."""
-        queries = self.gallery if rows is None else self.gallery.subset(rows)
-        own = np.arange(len(self.gallery)) if rows is None else rows
-        return self.reduction.search(self.state, self.searcher, queries, k, own)
+    def neighbors(
+        self, queries: Vectors | None, k: int, *, rows: Array | None = None, shared: bool = False
+    ) -> Neighbors:
+        """The k nearest items of each query, or of the gallery's `rows` (by default all) among the others."""
+        if queries is not None:
+            asked, own = self.prepare(queries, "queries"), None
+        elif rows is None:
+            asked, own = self.gallery, np.arange(len(self.gallery))
+        else:
+            asked, own = self.gallery.subset(rows), rows
+
+        def search(some: Array, depth: int) -> Best:
+            return self.reduction.search(
+                self.state, self.searcher, asked.subset(some), depth, None if own is None else own[some]
+            )
+
+        depth = min(k + 1, len(self.gallery) - (own is not None)) if shared else k
+        best = self.reduction.search(self.state, self.searcher, asked, depth, own)
+        recall, n_tied = self.searcher.recall, None
+        if shared:
+            best, n_tied = share_ties(
+                best, search, k, self.gallery.vectors, np.full(len(asked), -1) if own is None else own
+            )
+        return Neighbors(
+            best.items,
+            best.scores,
+            n_gallery=len(self.gallery),
+            leave_one_out=queries is None and rows is None,
+            recall=recall,
+            n_tied=n_tied,
+        )
 
     def export(self, queries: Vectors | None = None) -> Array:
         """float32 vectors for an inner-product index: of the queries if given, else of the gallery."""

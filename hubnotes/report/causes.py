@@ -5,33 +5,18 @@
 # %% ../../nbs/api/report/causes.ipynb #9b73b69e
 from __future__ import annotations
 
-import hashlib
-
 import numpy as np
 import pandas as pd
 
 from ..data.checks import Array, Metric, Vectors, is_sparse, squared_norms
 from ..runtime.work import slices
+from ..search.ties import first_copy
 
 # %% auto #0
-__all__ = ["describe_items", "first_copy"]
+__all__ = ["describe_items"]
 
 
 # %% ../../nbs/api/report/causes.ipynb #2cd512cd
-def first_copy(vectors: Vectors) -> Array:
-    """For each row, the number of the first row that equals it."""
-
-    def content(row: int) -> bytes:
-        if not is_sparse(vectors):
-            return bytes((vectors[row] + 0.0).data)  # adding 0 turns -0 into 0
-        span = slice(vectors.indptr[row], vectors.indptr[row + 1])
-        filled = vectors.data[span] != 0
-        return bytes(vectors.indices[span][filled].data) + bytes(vectors.data[span][filled].data)
-
-    seen: dict[bytes, int] = {}
-    return np.array([seen.setdefault(hashlib.sha256(content(row)).digest(), row) for row in range(vectors.shape[0])])
-
-
 def _centrality(vectors: Vectors, norms: Array, metric: Metric) -> Array:
     """Minus the distance to the mean (Euclidean), or the cosine to it, up to a constant."""
     weights = 1 / norms if metric == "cosine" else np.ones(len(norms))

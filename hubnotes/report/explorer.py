@@ -34,7 +34,7 @@ class Explorer:
         self.reduction = ipywidgets.Dropdown(description="reduction")
         self.k = ipywidgets.IntSlider(description="k", value=report.neighbors.k, min=1, max=report.neighbors.k)
         self.hub = ipywidgets.Dropdown(description="hub")
-        query_ids = report.queries.ids[report.queries.rows[report.judged]]
+        query_ids = report.queries.ids[report.judged]
         self.query = ipywidgets.Dropdown(
             description="query", options=[(str(each), place) for place, each in enumerate(query_ids)]
         )
@@ -56,9 +56,7 @@ class Explorer:
                 self._measured = hubness(self._found)
                 counts, gallery = self._measured.counts, self.report.gallery
                 top = [int(place) for place in np.argsort(-counts, kind="stable")[:50] if counts[place]]
-                self.hub.options = [
-                    (f"{gallery.ids[gallery.rows[place]]}: {counts[place]:,} queries", place) for place in top
-                ]
+                self.hub.options = [(f"{gallery.ids[place]}: {counts[place]:,} queries", place) for place in top]
                 self.hub.index = 0
         finally:
             self._busy = False
@@ -66,12 +64,10 @@ class Explorer:
             self._output.update(HTML(self.view()))
 
     def _gallery_cards(self, places: Any) -> list[dict[str, Any]]:
-        return cards(self.report.gallery, self.report.gallery.table(np.asarray(places), self.report.truth.labels))
+        return cards(self.report.gallery, self.report.gallery.table(np.asarray(places)))
 
     def _query_cards(self, judged: Any) -> list[dict[str, Any]]:
-        return cards(
-            self.report.queries, self.report.queries.table(self.report.judged[judged], self.report.truth.query_labels)
-        )
+        return cards(self.report.queries, self.report.queries.table(self.report.judged[judged]))
 
     def view(self) -> str:
         """The present view, as HTML. While no fix is chosen, "after the fix" shows the recommended one."""

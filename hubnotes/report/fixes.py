@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from statistics import NormalDist
 
 import numpy as np
@@ -14,6 +14,7 @@ import pandas as pd
 import psutil
 
 from ..data.checks import METRICS, Array, Vectors, check_metric, is_sparse
+from ..data.items import Items
 from ..explain.plausibility import subclass_matches
 from ..explain.vote import predict_labels
 from ..hubs.catalogue import REDUCTIONS, as_reduction
@@ -25,7 +26,7 @@ from ..search.backend import Backend
 from ..search.neighbors import Neighbors
 
 # %% auto #0
-__all__ = ["QUALITIES", "Fix", "Trial", "Truth", "candidate_fixes", "compare"]
+__all__ = ["QUALITIES", "Fix", "Trial", "candidate_fixes", "compare", "quality"]
 
 
 # %% ../../nbs/api/report/fixes.ipynb #84198647
@@ -101,66 +102,44 @@ class Trial:
         if (
             reduction.densifies
             and not is_sparse(self.gallery)
-            and self.gallery.nbytes > psutil.virtual_memory().available / 2
+            and 8 * self.gallery.size > psutil.virtual_memory().available / 2
         ):
             raise ValueError(
                 f"{reduction.name} needs a copy of the gallery, for which there is too little free memory."
             )
-        fitted = Fitted(space, reduction)
-        return (
-            fitted.search_own(self.k, self.own_rows) if self.queries is None else fitted.search(self.queries, self.k)
-        ).items
+        return Fitted(space, reduction).neighbors(self.queries, self.k, rows=self.own_rows, shared=True).indices
 
 
 # %% ../../nbs/api/report/fixes.ipynb #d3c5e1e4
 QUALITIES = ("accuracy", "ist", "recall", "mrr")
 
 
-@dataclass(frozen=True, eq=False)
-class Truth:
-    """What is known of the right answers. `relevant` holds a set of gallery rows for each query."""
-
-    labels: Array | None = None
-    query_labels: Array | None = None
-    subclasses: Array | None = None
-    query_subclasses: Array | None = None
-    relevant: Array | None = None
-
-    def of_queries(self, rows: Array) -> Truth:
-        """The same for some of the queries."""
-        names = [name for name in ("query_labels", "query_subclasses", "relevant") if getattr(self, name) is not None]
-        return replace(self, **{name: getattr(self, name)[rows] for name in names})
-
-    def per_query(self, found: Neighbors) -> dict[str, Array]:
-        """Each measure of quality for each query; NaN where a query does not count."""
-        scores, correct = {}, np.ones(len(found), dtype=bool)
-        if self.labels is not None and self.query_labels is not None:
-            correct = predict_labels(self.labels, found.indices) == self.query_labels
-            scores["accuracy"] = correct.astype(float)
-            scores["bad_occurrences"] = (self.labels[found.indices] != self.query_labels[:, None]).mean(axis=1)
-        if self.subclasses is not None and self.query_subclasses is not None:
-            scores["ist"] = np.full(len(found), np.nan)
-            if correct.any():
-                scores["ist"] = subclass_matches(found, self.subclasses, self.query_subclasses, correct).per_query
-        if self.relevant is not None:
-            hits = np.array(
-                [
-                    [item in wanted for item in row]
-                    for row, wanted in zip(found.indices.tolist(), self.relevant, strict=True)
-                ]
-            )
-            wanted = np.array([len(each) or np.nan for each in self.relevant])
-            scores["recall"] = hits.sum(axis=1) / wanted
-            scores["mrr"] = np.where(np.isnan(wanted), np.nan, hits.any(axis=1) / (hits.argmax(axis=1) + 1))
-        return scores
+def quality(found: Neighbors, gallery: Items, queries: Items) -> dict[str, Array]:
+    """Each measure of quality that the items allow, for each query; NaN where a query does not count."""
+    scores, correct = {}, np.ones(len(found), dtype=bool)
+    if gallery.labels is not None and queries.labels is not None:
+        correct = predict_labels(gallery.labels, found.indices) == queries.labels
+        scores["accuracy"] = correct.astype(float)
+        scores["bad_occurrences"] = (gallery.labels[found.indices] != queries.labels[:, None]).mean(axis=1)
+    if gallery.subclasses is not None and queries.subclasses is not None:
+        scores["ist"] = np.full(len(found), np.nan)
+        if correct.any():
+            scores["ist"] = subclass_matches(found, gallery.subclasses, queries.subclasses, correct).per_query
+    if queries.relevant is not None:
+        lists = zip(gallery.ids[found.indices].tolist(), queries.relevant, strict=True)
+        hits = np.array([[each in wanted for each in ids] for ids, wanted in lists])
+        n_wanted = np.array([len(each) or np.nan for each in queries.relevant])
+        scores["recall"] = hits.sum(axis=1) / n_wanted
+        scores["mrr"] = np.where(np.isnan(n_wanted), np.nan, hits.any(axis=1) / (hits.argmax(axis=1) + 1))
+    return scores
 
 
-def _per_query(found: Neighbors, present: Neighbors, truth: Truth) -> pd.DataFrame:
+def _per_query(found: Neighbors, present: Neighbors, gallery: Items, queries: Items) -> pd.DataFrame:
     counts = np.bincount(found.indices.ravel(), minlength=found.n_gallery)
     overlap = (counts[found.indices] - 1).mean(axis=1) * found.n_gallery / (found.k * max(len(found) - 1, 1))
     both = np.sort(np.hstack([found.indices, present.indices]), axis=1)
     return pd.DataFrame(
-        {**truth.per_query(found), "overlap": overlap, "kept": (np.diff(both) == 0).sum(axis=1) / found.k}
+        {**quality(found, gallery, queries), "overlap": overlap, "kept": (np.diff(both) == 0).sum(axis=1) / found.k}
     )
 
 
@@ -171,15 +150,17 @@ def _beyond_noise(gains: pd.Series, tests: int, *, inflation: float = 1) -> bool
     return bool(gains.mean() > NormalDist().inv_cdf(1 - 0.05 / tests) * inflation * gains.sem())
 
 
-def compare(found: dict[Fix, Neighbors], truth: Truth, *, has_hubs: bool) -> tuple[pd.DataFrame, Fix | None]:
+def compare(
+    found: dict[Fix, Neighbors], gallery: Items, queries: Items, *, has_hubs: bool
+) -> tuple[pd.DataFrame, Fix | None]:
     """One row for each fix, and the recommended one. The first of `found` is the search as it is."""
     present = next(iter(found.values()))
-    before = _per_query(present, present, truth)
+    before = _per_query(present, present, gallery, queries)
     qualities = [name for name in QUALITIES if name in before and before[name].count()]
     tests = max(1, len(found) - 1) * (len(qualities) + 1)
     rows = []
     for fix, neighbors in found.items():
-        after, measured = _per_query(neighbors, present, truth), hubness(neighbors)
+        after, measured = _per_query(neighbors, present, gallery, queries), hubness(neighbors)
         gain = after.mean() - before.mean()
         if neighbors is present:
             effect = "as it is"

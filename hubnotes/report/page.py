@@ -18,12 +18,13 @@ from PIL import Image
 
 from ..data.checks import to_numpy
 from ..data.images import as_images, stack_pictures
+from ..data.items import Items
 from ..hubs.reduction import sample_rows
 from .fixes import QUALITIES
 from .plots import plot_counts, plot_counts_against, plot_fixes
 
 if TYPE_CHECKING:
-    from hubnotes.report.report import Report, Side
+    from hubnotes.report.report import Report
 
 # %% auto #0
 __all__ = ["TEMPLATES", "cards", "render"]
@@ -51,11 +52,11 @@ def _thumbnail(item: Any) -> str | None:
     return _data_address(png)
 
 
-def cards(side: Side, table: pd.DataFrame) -> list[dict[str, Any]]:
+def cards(side: Items, table: pd.DataFrame) -> list[dict[str, Any]]:
     """The rows of `table`, each with its item as a `picture` or a `text`."""
     rows: list[dict[str, Any]] = table.to_dict("records")
-    for row in rows if side.items is not None else ():
-        item = side.items[row["row"]]
+    for row in rows if side.contents is not None else ():
+        item = side.contents[row["row"]]
         row["picture"] = _thumbnail(item)
         row["text"] = None if row["picture"] else str(item)
     return rows

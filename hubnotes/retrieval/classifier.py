@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import json
 import unicodedata
+import warnings
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,9 +18,10 @@ import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from ..data.checks import Array, as_labels, as_texts, check_choice, check_count
+from ..data.checks import Array, as_labels, as_texts, check_choice, check_count, some_of
+from ..encoders.pretrained import POOLINGS
 from ..hubs.catalogue import REDUCTIONS
-from ..runtime.files import load_arrays, save_arrays
+from ..runtime.files import json_array, load_arrays, save_arrays
 from ..runtime.work import progress_bar, slices
 from .evidence import NO_DOCUMENT, Corpus, Evidence, copy_key, weights_of
 from .kernel_model import KernelModel
@@ -28,13 +31,21 @@ if TYPE_CHECKING:
     from hubnotes.retrieval.pair_model import PairModel
 
 # %% auto #0
-__all__ = ["DEFAULT_ENCODER", "MAX_CLASSES", "MULTILINGUAL_ENCODER", "RetrievalClassifier", "default_encoder"]
+__all__ = [
+    "CLASSIFIER_FILE",
+    "DEFAULT_ENCODER",
+    "MAX_CLASSES",
+    "MULTILINGUAL_ENCODER",
+    "RetrievalClassifier",
+    "default_encoder",
+]
 
 # %% ../../nbs/api/retrieval/classifier.ipynb #5134acd5
 DEFAULT_ENCODER = "intfloat/e5-small-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MAX_CLASSES = 2000
-_FORMAT, _FILE = "hubnotes classifier", "classifier.npz"
+_FORMAT, _VERSION = "hubnotes classifier", 2
+CLASSIFIER_FILE = "classifier.npz"
 _PROBE = "A sentence that shows whether the encoder is still the same."
 
 
@@ -50,7 +61,12 @@ def default_encoder(texts: Sequence[str]) -> str:
 def _as_corpus(texts: Any, name: str) -> list[str]:
     if isinstance(texts, dict | set):
         raise TypeError(f"{name} must be a list of texts, but is a {type(texts).__name__}.")
-    return [] if texts is None or (hasattr(texts, "__len__") and not len(texts)) else as_texts(texts, name)
+    if texts is None or (hasattr(texts, "__len__") and not len(texts)):
+        return []
+    documents = as_texts(texts, name, allow_empty=True)
+    if empty := [row for row, text in enumerate(documents) if not text.strip()]:
+        warnings.warn(f"Empty documents of {name} were left out: {some_of(empty, 'row')}.", stacklevel=3)
+    return documents
 
 
 def _as_classes(labels: Any, count: int) -> tuple[Array, Array]:
@@ -101,10 +117,23 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         tags.input_tags.string, tags.input_tags.two_d_array = True, False
         return tags
 
-    def _text_vectors(self, encoder: str | Path) -> TextVectors:
-        return TextVectors(
-            str(encoder), max_tokens=self.max_tokens, device=self.device, cache=self.cache, progress=self.progress
-        )
+    def _text_vectors(self, encoder: str | Path, **conventions: Any) -> TextVectors:
+        settings = {name: getattr(self, name) for name in ("max_tokens", "device", "cache", "progress")}
+        return TextVectors(str(encoder), **settings, **conventions)
+
+    def _saved_encoders(self, conventions: dict[str, str] | None) -> Iterator[TextVectors]:
+        """The ways in which a saved classifier may have used its encoder."""
+        yield (declared := self._text_vectors(str(self.encoder), **conventions or {}))
+        if conventions is None:  # format 1 pooled the bare network, and knew the prefixes of fewer models
+            for prefix, pooling in product(dict.fromkeys([declared.encoder.prefix, ""]), POOLINGS):
+                yield self._text_vectors(str(self.encoder), pooling=pooling, prefix=prefix)
+
+    def _refuse_unused_settings(self) -> None:
+        unused = ("reduction",) if self.reader else ("epochs", "learning_rate", "batch_size")
+        for name in unused:
+            if getattr(self, name) not in (None, getattr(RetrievalClassifier(), name)):
+                remedy = "leave out reader" if self.reader else "pass a reader to train the paper's model"
+                raise ValueError(f"{name} has no use for this model. Leave it out, or {remedy}.")
 
     def _new_model(self, vectors_of: TextVectors, corpus: Corpus, n_classes: int, k: int) -> KernelModel | PairModel:
         if self.reader is None:
@@ -129,6 +158,7 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         k = check_count(
             (5 if self.reader else 20) if self.n_documents is None else self.n_documents, "n_documents", minimum=0
         )
+        self._refuse_unused_settings()
         if self.reduction is not None:
             check_choice(self.reduction, "reduction", REDUCTIONS)
         if len(set(map(copy_key, texts))) < 2:
@@ -148,7 +178,7 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def add_documents(self, texts: Any) -> Self:
         """Add unlabelled texts to retrieve from, with no retraining. They are numbered on from the corpus."""
         check_is_fitted(self)
-        self.model_.use(Corpus.of(as_texts(texts, "texts"), self.vectors_of_, after=self.model_.corpus))
+        self.model_.use(Corpus.of(_as_corpus(texts, "texts"), self.vectors_of_, after=self.model_.corpus))
         return self
 
     def evidence(self, texts: Any, documents: Array | None = None) -> Iterator[Evidence]:
@@ -216,7 +246,7 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 parameters[name] = str(Path(model).resolve() if Path(model).is_dir() else model)
         arrays = {
             "classes": self.classes_.astype(str) if self.classes_.dtype.kind == "O" else self.classes_,
-            "texts": np.frombuffer(json.dumps(corpus.texts).encode(), dtype=np.uint8),
+            "texts": json_array(corpus.texts),
             "vectors": corpus.vectors,
             "numbers": corpus.numbers,
             "probe": self.vectors_of_([_PROBE]),
@@ -230,19 +260,22 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             "k": self.model_.k,
             "n_labelled": self.n_labelled_,
             "n_given": corpus.n_given,
+            "conventions": self.vectors_of_.conventions,
         }
-        save_arrays(Path(folder, _FILE), arrays, settings, kind=_FORMAT, version=1)
+        save_arrays(Path(folder, CLASSIFIER_FILE), arrays, settings, kind=_FORMAT, version=_VERSION)
 
     @classmethod
     def load(cls, folder: Path | str, **changes: Any) -> Self:
         """Read what `save` wrote. `changes` may set `device`, `cache`, `progress`, or a moved model's new place."""
         for name in changes:
             check_choice(name, "setting to change", ("encoder", "reader", "device", "cache", "progress"))
-        with load_arrays(Path(folder, _FILE), kind=_FORMAT, version=1) as (arrays, settings):
+        with load_arrays(Path(folder, CLASSIFIER_FILE), kind=_FORMAT, version=_VERSION) as (arrays, settings):
             loaded = cls(**settings["parameters"] | changes)
-            vectors_of = loaded._text_vectors(str(loaded.encoder))
-            probe = vectors_of([_PROBE])
-            if probe.shape != arrays["probe"].shape or not np.allclose(probe, arrays["probe"], atol=2e-3):
+            for vectors_of in loaded._saved_encoders(settings.get("conventions")):
+                probe = vectors_of([_PROBE])
+                if probe.shape == arrays["probe"].shape and np.allclose(probe, arrays["probe"], atol=2e-3):
+                    break
+            else:
                 raise ValueError(
                     f"{loaded.encoder} is not the encoder that {folder} was fitted with. Pass that one as encoder=."
                 )

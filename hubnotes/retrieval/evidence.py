@@ -65,10 +65,10 @@ class Corpus:
 
     @classmethod
     def of(cls, texts: Sequence[str], vectors_of: TextVectors, *, after: Corpus | None = None) -> Corpus:
-        """A corpus of `texts`, following the documents of `after`."""
+        """A corpus of the `texts` that are not empty, following the documents of `after`."""
         first: dict[bytes, int] = {}
         for number, key in enumerate(map(copy_key, texts)):
-            if after is None or key not in after._rows:
+            if texts[number].strip() and (after is None or key not in after._rows):
                 first.setdefault(key, number)
         new, numbers = [texts[number] for number in first.values()], np.fromiter(first.values(), dtype=np.int64)
         if after is None:

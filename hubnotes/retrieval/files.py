@@ -5,96 +5,92 @@
 # %% ../../nbs/api/retrieval/files.ipynb #ae7ad83c
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
-from itertools import islice
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ..data.checks import Array, check_count
-from ..data.tables import USUAL_NAMES, label_column, need_column, read_table, read_text, text_column
+from ..data.checks import check_count
+from ..data.reader import Source, read_items
+from ..data.tables import Reading
 
 # %% auto #0
-__all__ = ["classify_files", "read_texts"]
+__all__ = ["Classified", "classify_files"]
 
 
 # %% ../../nbs/api/retrieval/files.ipynb #8279d9bf
-def _plain_lines(path: Path, names: Sequence[str]) -> dict[int, str]:
-    """A .txt file's lines by number, unless one of the first is a header that names the column of texts."""
-    lines = {
-        number: line.strip()
-        for number, line in enumerate(re.split(r"\r\n?|\n", read_text(path)), start=1)
-        if line.strip()
-    }
-    cells = {cell.strip('" ').casefold() for line in islice(lines.values(), 3) for cell in re.split(r"[\t;,|]", line)}
-    return lines if cells.isdisjoint(name.casefold() for name in names) else {}
+def _read_texts(path: Path | str, reading: Reading, *roles: str) -> Source:
+    source = read_items(path, reading, roles=("text", *roles), needed=("text", *roles))
+    if not isinstance(source.items.contents[0], str):
+        raise ValueError(f"{path} holds no texts.")
+    return source
 
 
-def read_texts(path: Path | str, column: str | None = None) -> tuple[pd.DataFrame, list[str]]:
-    """A file's table, and the texts in it. An empty text is an error that names its row."""
-    path, names = Path(path), [column] if column else USUAL_NAMES["text"]
-    if path.suffix.lower() == ".txt" and (lines := _plain_lines(path, names)):
-        table = pd.DataFrame({names[0]: lines})
-        table.attrs["source"] = str(path)
-    else:
-        table = read_table(path, names)
-    if table.empty:
-        raise ValueError(f"{path} has no texts.")
-    return table, text_column(table, need_column(table, names))
-
-
-def _read_labelled(path: Path | str, text: str | None, label: str | None) -> tuple[Array, Array, list[str]]:
-    """The texts that have a label, their labels, and the other texts."""
-    table, texts = read_texts(path, text)
-    column = need_column(table, [label] if label else USUAL_NAMES["label"])
-    has_label = np.array([bool(cell.strip()) for cell in text_column(table, column, allow_empty=True)])
-    if not has_label.any():
-        raise ValueError(f"The column {column!r} of {path} is empty. Label some rows.")
-    given = np.array(texts, dtype=object)
-    return given[has_label], label_column(table[has_label], column), list(given[~has_label])
-
-
-def _classifier(
-    labelled: Path | str, corpus: Path | str | None, text: str | None, label: str | None, settings: dict[str, Any]
-) -> Any:
-    examples = None if Path(labelled).is_dir() else _read_labelled(labelled, text, label)
-    documents = read_texts(corpus, text)[1] if corpus else []
+def _fit(labelled: Source, documents: list[str], settings: dict[str, Any]) -> Any:
+    texts, labels = np.array(labelled.items.own_contents(), dtype=object), np.asarray(labelled.items.labels)
+    if not (has_label := labels != "").any():
+        raise ValueError(f"The labels of {labelled.path} are all empty. Label some rows.")
+    if not has_label.all():
+        labelled.notes.append(f"{(~has_label).sum():,} rows without a label joined the corpus")
     from hubnotes.retrieval.classifier import RetrievalClassifier  # slow to import, so the files are checked first
 
-    if examples is None:
-        classifier = RetrievalClassifier.load(labelled, **settings)
-        return classifier.add_documents(documents) if documents else classifier
-    texts, labels, unlabelled = examples
-    return RetrievalClassifier(**settings).fit(texts, labels, corpus=unlabelled + documents)
+    corpus = [*texts[~has_label], *documents]
+    return RetrievalClassifier(**settings).fit(texts[has_label], labels[has_label], corpus=corpus)
+
+
+def _load(folder: Path | str, documents: list[str], settings: dict[str, Any]) -> Any:
+    from hubnotes.retrieval.classifier import RetrievalClassifier
+
+    return RetrievalClassifier.load(folder, **settings).add_documents(documents)
 
 
 # %% ../../nbs/api/retrieval/files.ipynb #18e08297
+def _carried_over(source: Source) -> pd.DataFrame:
+    """What is known of each new text, by its row."""
+    if source.cells is not None:
+        return source.cells.reset_index(drop=True)
+    return source.items.table(np.arange(len(source.items))).set_index("row")
+
+
+@dataclass(frozen=True, eq=False)
+class Classified:
+    """`table` is the new file with the `predictions` added. `read` states each file and the model."""
+
+    table: pd.DataFrame
+    predictions: pd.DataFrame
+    classifier: Any
+    read: list[str]
+
+
 def classify_files(
     labelled: Path | str,
     new: Path | str,
     *,
     corpus: Path | str | None = None,
-    text_column: str | None = None,
-    label_column: str | None = None,
+    reading: Reading | None = None,
     n_evidence: int = 3,
     **settings: Any,
-) -> tuple[pd.DataFrame, pd.DataFrame, Any]:
-    """The table `new` with predictions and their evidence added; those columns alone; and the classifier.
-
-    `labelled` is a table, or the folder of a saved classifier. `settings` go to `RetrievalClassifier`.
-    """
+) -> Classified:
+    """`labelled` is a table, or the folder of a saved classifier. `settings` go to `RetrievalClassifier`."""
     check_count(n_evidence, "The number of documents to show")
-    table, texts = read_texts(new, text_column)
-    classifier = _classifier(labelled, corpus, text_column, label_column, settings)
-    found = classifier.explain(texts, top=n_evidence)
-    added = {name: found.loc[found["rank"] == 1, name].to_numpy() for name in ("prediction", "confidence")}
-    added["confidence"] = added["confidence"].round(4)
+    reading, saved = reading or Reading(), Path(labelled, "classifier.npz").exists()
+    if saved and "label" in reading.columns:
+        raise ValueError(f"--label-column has no use: {labelled} is a saved classifier, and no labels are read.")
+    examples = None if saved else _read_texts(labelled, reading, "label")
+    asked, unlabelled = _read_texts(new, reading), _read_texts(corpus, reading) if corpus else None
+    documents = unlabelled.items.own_contents() if unlabelled else []
+    classifier = _fit(examples, documents, settings) if examples else _load(labelled, documents, settings)
+
+    found = classifier.explain(asked.items.own_contents(), top=n_evidence).round({"confidence": 4, "weight": 4})
+    added = {name: found.loc[found["rank"] == 1, name].to_numpy(dtype=object) for name in ("prediction", "confidence")}
     for rank, rows in found.groupby("rank"):
-        added |= {f"evidence_{rank}": rows["document"].to_numpy(), f"weight_{rank}": rows["weight"].to_numpy().round(4)}
-    prefix = ""
-    while any(prefix + name in table for name in added):  # the table's own columns are never overwritten
+        added |= {f"evidence_{rank}": rows["document"].to_numpy(), f"weight_{rank}": rows["weight"].to_numpy()}
+    predictions = pd.DataFrame(added, index=asked.items.rows).astype({"confidence": float})
+    cells, prefix = _carried_over(asked), ""
+    while any(prefix + name in cells for name in added):  # the table's own columns are never overwritten
         prefix += "new_"
-    return table.assign(**{prefix + name: values for name, values in added.items()}), pd.DataFrame(added), classifier
+    encoder = classifier.vectors_of_.encoder
+    read = [*(str(each) for each in (examples, unlabelled, asked) if each), f"Model: {encoder.describe()}."]
+    return Classified(cells.join(predictions.add_prefix(prefix)), predictions, classifier, read)

@@ -19,7 +19,7 @@ from transformers import AutoTokenizer
 
 from ..data.checks import Array, check_count
 from ..encoders.base import Encoder, Inputs, Recipe
-from ..encoders.pretrained import load_model
+from ..encoders.loading import load_model, longest_input
 from ..encoders.training import MARGINAL, embed, follow_plan, plan_training
 from ..runtime.devices import pick_device, seeded
 from ..runtime.work import slices
@@ -37,7 +37,7 @@ class PairReader(nn.Module):
     def __init__(self, name: str, n_classes: int, max_tokens: int | None) -> None:
         super().__init__()
         self.model, self.tokenizer = load_model(name), AutoTokenizer.from_pretrained(name)
-        longest = min(self.tokenizer.model_max_length, getattr(self.model.config, "max_position_embeddings", 512))
+        longest = longest_input(self.model, self.tokenizer)
         self.max_tokens = min(check_count(max_tokens or 256, "max_tokens", minimum=8), longest)
         self.head = nn.Linear(self.model.config.hidden_size, n_classes)
         nn.init.xavier_uniform_(self.head.weight)

@@ -17,7 +17,9 @@ import pandas as pd
 from scipy import stats
 
 from ..data.checks import as_texts, check_count
-from ..data.tables import need_column, read_table, text_column, to_safe_csv
+from ..data.reader import find_column
+from ..data.safe_csv import to_safe_csv
+from ..data.tables import read_table
 from ..runtime.files import write_text
 
 if TYPE_CHECKING:
@@ -73,13 +75,16 @@ def write_sheet(pairs: pd.DataFrame, folder: Path | str) -> Path:
 
 
 # %% ../../nbs/api/retrieval/ratings.ipynb #7a0cd529
+def _read_columns(path: Path, names: Sequence[str]) -> pd.DataFrame:
+    table = read_table(path, wanted=names)
+    found = {name: str(find_column(path, list(table.cells), [name], name, needed=True)) for name in names}
+    return pd.DataFrame({name: table.texts(column) for name, column in found.items()}, index=table.cells.index)
+
+
 def _read_sheet(path: Path, known: set[str]) -> pd.Series:
-    table = read_table(path, ["rating"])
-    names = [name.strip().lower() for name in text_column(table, need_column(table, ["pair"]))]
     ratings: dict[str, float] = {}
-    for row, name, cell in zip(
-        table.index, names, text_column(table, need_column(table, ["rating"]), allow_empty=True), strict=True
-    ):
+    for row, pair, cell in _read_columns(path, ["pair", "rating"]).itertuples():
+        name = pair.strip().lower()
         if name not in known or name in ratings:
             problem = "a second time" if name in ratings else "which the key does not have"
             raise ValueError(f"{path} row {row} names {name!r}, {problem}. Use one copy of the sheet for each rater.")
@@ -95,10 +100,7 @@ def _read_sheet(path: Path, known: set[str]) -> pd.Series:
 
 def read_sheets(key: Path | str, sheets: Sequence[Path | str]) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The key's `rank` and `score`, and the ratings with a column for each sheet, both indexed by the pair."""
-    table = read_table(key)
-    pairs = pd.DataFrame(
-        {name: text_column(table, need_column(table, [name])) for name in ("pair", "rank", "score")}
-    ).set_index("pair")
+    pairs = _read_columns(Path(key), ["pair", "rank", "score"]).set_index("pair")
     paths = [Path(sheet) for sheet in ([sheets] if isinstance(sheets, str | Path) else sheets)]
     if not paths or len({path.resolve() for path in paths}) < len(paths):
         raise ValueError("sheets must name one file for each rater, and none twice.")

@@ -29,7 +29,10 @@ _CHUNK = 1024  # texts between two writes
 
 
 class TextVectors:
-    """A frozen Hugging Face encoder that gives unit vectors. Texts and documents both get a query's prefix."""
+    """A frozen Hugging Face encoder that gives unit vectors. Texts and documents both get a query's prefix.
+
+    `conventions` are a `pooling` and a `prefix` to use in place of the model's own.
+    """
 
     def __init__(
         self,
@@ -39,8 +42,10 @@ class TextVectors:
         device: str | None = None,
         cache: bool = True,
         progress: bool = True,
+        **conventions: str,
     ) -> None:
-        self.encoder = PretrainedEncoder(name, normalize=True, role="query", max_tokens=max_tokens)
+        self.encoder = PretrainedEncoder(name, normalize=True, role="query", max_tokens=max_tokens, **conventions)
+        self.conventions = conventions
         self.encoder.requires_grad_(False)
         self.device, self.cache, self.progress = device, cache, progress
 

@@ -13,7 +13,7 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from filelock import FileLock
@@ -101,7 +101,7 @@ def load_arrays(path: Path | str, *, kind: str, version: int) -> Iterator[tuple[
             if header["version"] > version:
                 raise ValueError(f"{path} has format version {header['version']}, above {version}. Upgrade hubnotes.")
             for name in header.get("arrays", arrays):
-                arrays.zip.open(f"{name}.npy").close()  # also compares the two places where a zip file keeps a name
+                cast(zipfile.ZipFile, arrays.zip).open(f"{name}.npy").close()  # checks the name against its copy
             yield arrays, header["settings"]
     except (zipfile.BadZipFile, EOFError, KeyError) as error:
         raise ValueError(f"{path} is damaged or not a {kind} ({error}). Delete it and make it again.") from error

@@ -41,7 +41,7 @@ class Neighbors:
 
     `ids` are the neighbours under the names in `gallery_ids`; without names they are the indices.
     `leave_one_out` says that query i is gallery row i. `recall` is the measured share of the true neighbours after an
-    approximate search, else None.
+    approximate search, else None. `n_tied` counts the queries whose last place was drawn by lot, if ties were shared.
     """
 
     def __init__(
@@ -53,11 +53,13 @@ class Neighbors:
         gallery_ids: Array | None = None,
         leave_one_out: bool = False,
         recall: float | None = None,
+        n_tied: int | None = None,
     ) -> None:
         self.n_gallery = check_count(n_gallery, "n_gallery")
         self.indices = _as_indices(indices, self.n_gallery)
         self.distances: Any = None if distances is None else to_numpy(distances, "distances")
         self.gallery_ids, self.leave_one_out, self.recall = gallery_ids, leave_one_out, recall
+        self.n_tied = n_tied
         if self.distances is not None and self.distances.shape != self.indices.shape:
             raise ValueError(f"distances has shape {self.distances.shape}, but indices has {self.indices.shape}.")
 
