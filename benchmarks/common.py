@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from llvmlite.binding import get_host_cpu_name
 
-from hubnotes.data.tables import to_safe_csv
+from hubnotes.data.safe_csv import to_safe_csv
 from hubnotes.runtime.files import write_text
 from hubnotes.runtime.work import thread_count
 

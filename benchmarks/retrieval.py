@@ -1,6 +1,6 @@
 """Embedding beside sentence-transformers, and the default classifier beside the paper's model, on AG News.
 
-python benchmarks/retrieval.py [embedding] [classifiers]. The first needs the extra `benchmarks`.
+python benchmarks/retrieval.py [embedding] [classifiers]
 """
 
 import sys

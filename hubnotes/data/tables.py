@@ -102,7 +102,7 @@ def _is_header(row: list[str], below: list[list[str]], names: Sequence[str]) -> 
             return True
     alike = {"whole": {"whole", "fraction"}, "fraction": {"whole", "fraction"}, "list": {"list"}}
     return not any(
-        kind in alike and {kind_of(other[place]) for other in below} <= {*alike[kind], "empty"}
+        kind in alike and 2 * sum(kind_of(other[place]) in (*alike[kind], "empty") for other in below) >= len(below)
         for place, kind in enumerate(kinds)
     )
 
@@ -178,6 +178,8 @@ def _as_table(
 # %% ../../nbs/api/data/tables.ipynb #6f01e229
 def _read_delimited(path: Path, reading: Reading, names: Sequence[str], lines: bool) -> Table:
     text = read_text(path, reading.encoding, notes := list[str]())
+    if text.startswith("```"):  # pasted from Markdown; an empty first line stays, for the row numbers
+        text = re.sub(r"\A```.*|```\s*\Z", "", text)
     separator = find_separator(
         text,
         [] if reading.no_header else names,

@@ -75,7 +75,12 @@ def plain_name(name: str) -> str:
 
 
 def _lines(text: str) -> Iterator[str]:
-    return (line[0] for line in re.finditer(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text))  # with no copy of the text
+    """With their endings, and with no copy of the whole text."""
+    ending, start = "\n" if "\n" in text else "\r", 0
+    while start < len(text):
+        end = text.find(ending, start) + 1 or len(text)
+        yield text[start:end]
+        start = end
 
 
 def find_separator(text: str, names: Sequence[str], *, may_be_lines: bool) -> str:
@@ -92,9 +97,10 @@ def find_separator(text: str, names: Sequence[str], *, may_be_lines: bool) -> st
     if header is None and 2 * sum(bool(_SPACED_NUMBERS.fullmatch(line)) for line in lines) > len(lines):
         return SPACES
     # The commas of a vector in brackets would outnumber any separator.
-    sample = re.sub(r"[\[{][^\]}]*(?:[\]}]|\Z)", "x", "".join(lines))
-    dialect = clevercsv.Detector().detect(sample[: 2**16], delimiters=list(",;\t|"))
-    return str(dialect.delimiter) if dialect and dialect.delimiter else ","
+    sample = re.sub(r"[\[{][^\]}]*(?:[\]}]|\Z)", "x", "".join(lines).replace("\0", ""))
+    possible = [each for each in ",;\t|" if header is None or each in lines[top.index(header)]]
+    dialect = clevercsv.Detector().detect(sample[: 2**16], delimiters=possible)
+    return str(dialect.delimiter) if dialect and dialect.delimiter else possible[0]
 
 
 # %% ../../nbs/api/data/text_files.ipynb #831f25ae

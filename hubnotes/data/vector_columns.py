@@ -67,8 +67,11 @@ def _as_lists(column: Any) -> Any:
         )
         if pc.any(pc.match_substring(texts, ")")).as_py():
             texts = pc.replace_substring_regex(texts, _WRAPPERS, "")
-        spaced = pc.replace_substring(pc.replace_substring(pc.ascii_trim(texts, "[]{}(,; \n\r\t"), ",", " "), ";", " ")
-        return pc.ascii_split_whitespace(pc.if_else(pc.equal(spaced, ""), None, spaced))
+        texts = pc.ascii_trim(texts, "[]{}(,; \n\r\t")
+        for separator in (", ", ",", ";"):  # one plain split is much faster than a pattern
+            if pc.all(pc.match_substring(texts, separator)).as_py():
+                return pc.split_pattern(texts, separator)
+        return pc.ascii_split_whitespace(pc.if_else(pc.equal(texts, ""), None, pc.replace_substring(texts, ",", " ")))
     wrapped = hasattr(column.type.value_type, "value_field")
     return (
         pc.list_element(column, 0) if wrapped and pc.all(pc.equal(pc.list_value_length(column), 1)).as_py() else column
