@@ -13,7 +13,9 @@ _NAMES_BY_MODULE = {
     "encoders.pretrained": ["PretrainedEncoder"],
     "encoders.resnet": ["ResNet18"],
     "encoders.text_cnn": ["TextCNN"],
-    "encoders.training": ["CollapseWarning", "DivergenceError", "embed", "train"],
+    "encoders.training": ["CollapseWarning", "DivergenceError", "train"],
+    "encoders.embedding": ["embed"],
+    "encoders.losses": ["CrossEntropyLoss", "SupervisedContrastiveLoss", "TripletLoss"],
     "explain.classifier": ["ExampleClassifier"],
     "explain.plausibility": [
         "identical_class_test",
@@ -25,6 +27,7 @@ _NAMES_BY_MODULE = {
     "hubs.measures": ["Hubness", "hubness"],
     "hubs.mutual_proximity": ["MutualProximity"],
     "hubs.neighborhoods": ["CSLS", "DisSimLocal", "LocalScaling", "LocalizedCentering", "NICDM", "NNN"],
+    "hubs.reduction": ["Reduction"],
     "hubs.sampling": ["estimate_hubness"],
     "hubs.transforms": ["Centering", "FNorm", "Whitening"],
     "index.core": ["Index", "knn"],
@@ -39,12 +42,15 @@ if TYPE_CHECKING:
     from hubnotes.data.dataset import make_dataset as make_dataset
     from hubnotes.data.own import load_dataset as load_dataset
     from hubnotes.encoders.base import Encoder as Encoder
+    from hubnotes.encoders.embedding import embed as embed
+    from hubnotes.encoders.losses import CrossEntropyLoss as CrossEntropyLoss
+    from hubnotes.encoders.losses import SupervisedContrastiveLoss as SupervisedContrastiveLoss
+    from hubnotes.encoders.losses import TripletLoss as TripletLoss
     from hubnotes.encoders.pretrained import PretrainedEncoder as PretrainedEncoder
     from hubnotes.encoders.resnet import ResNet18 as ResNet18
     from hubnotes.encoders.text_cnn import TextCNN as TextCNN
     from hubnotes.encoders.training import CollapseWarning as CollapseWarning
     from hubnotes.encoders.training import DivergenceError as DivergenceError
-    from hubnotes.encoders.training import embed as embed
     from hubnotes.encoders.training import train as train
     from hubnotes.explain.classifier import ExampleClassifier as ExampleClassifier
     from hubnotes.explain.plausibility import identical_class_test as identical_class_test
@@ -62,6 +68,7 @@ if TYPE_CHECKING:
     from hubnotes.hubs.neighborhoods import DisSimLocal as DisSimLocal
     from hubnotes.hubs.neighborhoods import LocalizedCentering as LocalizedCentering
     from hubnotes.hubs.neighborhoods import LocalScaling as LocalScaling
+    from hubnotes.hubs.reduction import Reduction as Reduction
     from hubnotes.hubs.sampling import estimate_hubness as estimate_hubness
     from hubnotes.hubs.transforms import Centering as Centering
     from hubnotes.hubs.transforms import FNorm as FNorm

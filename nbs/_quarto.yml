@@ -28,6 +28,7 @@ website:
           - guides/classify.ipynb
           - guides/scale.ipynb
           - guides/experiments.ipynb
+          - guides/extend.ipynb
           - guides/batches.ipynb
           - guides/how_it_works.ipynb
           - guides/findings.ipynb

@@ -5,7 +5,10 @@ import re
 import textwrap
 from itertools import groupby
 
+from fastcore.docscrape import NumpyDocString
 from nbdev.process import Processor
+
+SECTIONS = ["Summary", "Extended", "Parameters", "Attributes", "Returns"]
 
 
 def _signature(name, function):
@@ -20,9 +23,26 @@ def _signature(name, function):
     return textwrap.fill(text, 90, subsequent_indent="    ")
 
 
+def _description(value):
+    """A docstring as Markdown, with a table for each numpydoc section."""
+    text = inspect.cleandoc(value.__doc__ or "")
+    if "\n---" not in text:
+        return text
+    parts, parsed = (
+        [re.split(r"\n\n\w+\n---", text)[0]],
+        NumpyDocString(text, supported_sections=SECTIONS, supports_params=SECTIONS),
+    )
+    for section, heading in (("Parameters", "parameter"), ("Attributes", "attribute")):
+        rows = [f"| `{each.name}` | {each.type} | {' '.join(each.desc)} |" for each in (parsed[section] or {}).values()]
+        parts += ["\n".join([f"| {heading} | type and default | meaning |", "|--|---|------|", *rows])] if rows else []
+    if returned := re.search(r"Returns\n-+\n(.*)\n((?s:.*))", text):
+        parts.append(f"**Returns** {returned[1]}: {' '.join(returned[2].split())}")
+    return "\n\n".join(parts)
+
+
 def _entry(name, value):
     heading = name if isinstance(value, property) else _signature(name, value)
-    return f"```python\n{heading}\n```\n\n{inspect.cleandoc(value.__doc__ or '')}"
+    return f"```python\n{heading}\n```\n\n{_description(value)}"
 
 
 class DefinitionsInOrder(Processor):

@@ -142,7 +142,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     audit.add_argument("--queries", type=Path, metavar="FILE", help="real queries, in any of the same formats")
     audit.add_argument(
-        "--metric", help="euclidean, cosine or dot (default: the model's or a faiss index's own, else cosine)"
+        "--metric",
+        help="euclidean, cosine, dot or precomputed (default: the model's or a faiss index's own, else cosine)",
     )
     audit.add_argument("-k", "--k", type=int, default=10, help="neighbours for each query (default: 10)")
     for column, meaning in {

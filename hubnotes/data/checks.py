@@ -9,8 +9,9 @@ import difflib
 import numbers
 import re
 import sys
-from collections.abc import Collection, Sequence
-from typing import Any, Literal, TypeAlias, cast, get_args
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,8 +19,8 @@ from numpy.typing import NDArray
 # %% auto #0
 __all__ = [
     "HALF_CHARACTER",
-    "LOSSES",
     "METRICS",
+    "PRECOMPUTED",
     "Array",
     "Metric",
     "Vectors",
@@ -36,6 +37,7 @@ __all__ = [
     "exact_array",
     "is_sparse",
     "is_tensor",
+    "name_of",
     "one_a_row",
     "some_of",
     "squared_norms",
@@ -45,9 +47,9 @@ __all__ = [
 # %% ../../nbs/api/data/checks.ipynb #e72c3fa3
 Array: TypeAlias = NDArray[Any]
 Vectors: TypeAlias = Any  # what `as_vectors` returns: a 2-D float array, or a scipy CSR array
-Metric: TypeAlias = Literal["euclidean", "cosine", "dot"]
-METRICS: tuple[Metric, ...] = get_args(Metric)
-LOSSES = ("cross_entropy", "triplet")
+Metric: TypeAlias = str | Callable[[Array, Array], Any]  # a name, or a function that gives similarities
+METRICS = ("euclidean", "cosine", "dot")
+PRECOMPUTED = "precomputed"
 
 
 # %% ../../nbs/api/data/checks.ipynb #5a539c5e
@@ -69,8 +71,15 @@ def some_of(values: Sequence[Any] | Array, noun: str = "", *, most: int = 6) -> 
 
 
 def check_metric(metric: object) -> Metric:
-    """Return `metric` if it is "euclidean", "cosine" or "dot"."""
-    return cast(Metric, check_choice(metric, "metric", METRICS))
+    """Return `metric` if it is one of `METRICS`, "precomputed" or a function."""
+    return metric if callable(metric) else check_choice(metric, "metric", (*METRICS, PRECOMPUTED))
+
+
+def name_of(method: Any) -> str:
+    """What a metric or a loss is called in a table."""
+    if isinstance(method, partial):
+        return f"{name_of(method.func)}({', '.join(f'{name}={value!r}' for name, value in method.keywords.items())})"
+    return method if isinstance(method, str) else str(getattr(method, "__name__", type(method).__name__))
 
 
 def check_device(device: object) -> str:
@@ -128,13 +137,16 @@ def to_numpy(value: Any, name: str) -> Array:
         raise ValueError(f"The rows of {name} differ in length. Give them all the same shape.") from error
 
 
+_FITS_IN_CACHE = 2**16  # float64 numbers
+
+
 def squared_norms(vectors: Vectors) -> Array:
     """Each row's squared length, summed in float64."""
     if is_sparse(vectors):
         return np.asarray(vectors.power(2).sum(axis=1))
-    if vectors.dtype == np.float64 or vectors.size <= 2**16:
+    if vectors.dtype == np.float64 or vectors.size <= _FITS_IN_CACHE:
         return np.asarray(np.vecdot(wide := vectors.astype(np.float64, copy=False), wide))
-    step = max(1, 2**16 // vectors.shape[1])  # the float64 copy then stays in the cache
+    step = max(1, _FITS_IN_CACHE // vectors.shape[1])
     return np.concatenate(
         [squared_norms(vectors[first : first + step].astype(np.float64)) for first in range(0, len(vectors), step)]
     )

@@ -7,33 +7,47 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from .checks import Array, as_labels, as_texts, as_vectors, to_numpy
 from .images import as_images
+from .items import Items
 
 # %% auto #0
 __all__ = ["Dataset", "make_dataset"]
 
 
 # %% ../../nbs/api/data/dataset.ipynb #a64a2317
-@dataclass(frozen=True, eq=False)
-class Dataset:
-    """Checked items with their labels. Build one with `make_dataset` or `load_dataset`."""
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Dataset(Items):
+    """Items for a study, whose `labels` are their main classes. See `make_dataset` and `load_dataset`."""
 
     name: str
     kind: Literal["images", "texts", "features"]
-    items: Array = field(repr=False)
-    subclasses: Array = field(repr=False)
-    classes: Array | None = field(repr=False)
-    source: str | None = field(default=None, repr=False)  # what was read, if it came from your file
+    subclasses: Array
+    source: str | None = None  # what was read, if it came from your file
 
-    def __len__(self) -> int:
-        return len(self.items)
+    def __repr__(self) -> str:
+        return f"Dataset(name={self.name!r}, kind={self.kind!r})"
+
+    @property
+    def items(self) -> Array:
+        """The images, texts or feature rows."""
+        whole = np.array_equal(self.rows, np.arange(len(self.contents)))
+        return np.asarray(self.contents if whole else self.contents[self.rows])
+
+    @property
+    def classes(self) -> Any:
+        """The main classes, or None if there is only one level of labels."""
+        return self.labels
+
+    def with_classes(self, classes: Array) -> Self:
+        """The same items with these main classes."""
+        return replace(self, labels=classes)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -49,7 +63,19 @@ class Dataset:
 
 # %% ../../nbs/api/data/dataset.ipynb #e64eed92
 def make_dataset(items: Any, labels: Any, *, subclasses: Any = None, name: str = "data") -> Dataset:
-    """A data set from memory. With `subclasses`, `labels` are its real main classes."""
+    """A data set from memory.
+
+    Parameters
+    ----------
+    items : array-like or list of str
+        Images, texts or rows of features.
+    labels : array-like of shape (n,)
+        Their labels. Without `subclasses`, the studies merge these into main classes.
+    subclasses : array-like of shape (n,), optional
+        Real subclasses. `labels` are then the real main classes.
+    name : str, default "data"
+        What results call it.
+    """
     kind: Literal["images", "texts", "features"]
     first: Any = next(iter(items), None) if getattr(items, "ndim", 1) == 1 else to_numpy(items, name)[:1].squeeze(0)
     if isinstance(first, str):
@@ -61,10 +87,11 @@ def make_dataset(items: Any, labels: Any, *, subclasses: Any = None, name: str =
     labels = as_labels(labels, f"The label column of {name}", length=len(items), of=kind)
     if len(np.unique(labels)) < 2:
         raise ValueError(f"{name} has one class, {labels[0].item()!r}. It needs at least two.")
+    rows = np.arange(len(items))
     if subclasses is None:
-        return Dataset(name, kind, items, labels, None)
+        return Dataset(rows, rows, contents=items, subclasses=labels, name=name, kind=kind)
     subclasses = as_labels(subclasses, f"The subclass column of {name}", length=len(items), of=kind)
     if len(set(zip(labels, subclasses, strict=True))) > len(set(subclasses)):
         # "other" under "sport" is not "other" under "science".
         subclasses = np.array([f"{main}/{sub}" for main, sub in zip(labels, subclasses, strict=True)])
-    return Dataset(name, kind, items, subclasses, labels)
+    return Dataset(rows, rows, contents=items, labels=labels, subclasses=subclasses, name=name, kind=kind)

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -14,9 +14,10 @@ import pandas as pd
 from .checks import Array, Vectors, squared_norms
 
 # %% auto #0
-__all__ = ["Items"]
+__all__ = ["ZERO_VECTOR", "Items"]
 
 # %% ../../nbs/api/data/items.ipynb #c722aced
+ZERO_VECTOR = "zero vector"  # a reason to be left out
 _ONE_FOR_EACH_ITEM = ("ids", "rows", "vectors", "labels", "subclasses", "relevant")
 
 
@@ -36,20 +37,20 @@ class Items:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def take(self, places: Array) -> Items:
+    def take(self, places: Array) -> Self:
         """Some of the items."""
         known = {name: getattr(self, name) for name in _ONE_FOR_EACH_ITEM}
         return replace(self, **{name: values[places] for name, values in known.items() if values is not None})
 
-    def leave_out(self, unwanted: Array, reason: str) -> Items:
+    def leave_out(self, unwanted: Array, reason: str) -> Self:
         """Without the items where `unwanted` is True."""
         if not unwanted.any():
             return self
         return replace(self.take(np.flatnonzero(~unwanted)), left_out=self.left_out | {reason: self.ids[unwanted]})
 
-    def without_zero_vectors(self) -> Items:
-        """Those that have a cosine."""
-        return self.leave_out(squared_norms(self.vectors) == 0, "zero vector")
+    def searchable(self, metric: Any) -> Self:
+        """Under the cosine, those that have one; else all."""
+        return self.leave_out(squared_norms(self.vectors) == 0, ZERO_VECTOR) if metric == "cosine" else self
 
     def own_contents(self) -> list[Any]:
         """The texts or pictures of the items that are left."""

@@ -98,7 +98,10 @@ class Encoder(nn.Module):
 
     @contextmanager
     def specialised(self, inputs: Inputs, *, training: bool) -> Iterator[nn.Module]:
-        """Yield a module that computes the same on `inputs`. What it learns is in `self` afterwards."""
+        """Yield a module that computes the same on `inputs`. What it learns is in `self` afterwards.
+
+        One with weights of its own has a method `write_back`, which brings `self` up to date between two epochs.
+        """
         yield self
 
 

@@ -6,19 +6,17 @@
 from __future__ import annotations
 
 import hashlib
-from types import CodeType
 
 import torch
 from torch import nn
 
+from ..runtime.code import code_hash
+
 # %% auto #0
 __all__ = ["encoder_fingerprint"]
 
-
 # %% ../../nbs/api/encoders/fingerprint.ipynb #5b2a7afe
-def _code_text(code: CodeType) -> str:
-    constants = [_code_text(each) if isinstance(each, CodeType) else repr(each) for each in code.co_consts]
-    return f"{code.co_code.hex()} {code.co_names} {constants}"
+_LIBRARIES = ("torch", "torchvision", "transformers", "hubnotes")
 
 
 def encoder_fingerprint(encoder: nn.Module) -> str:
@@ -35,10 +33,9 @@ def encoder_fingerprint(encoder: nn.Module) -> str:
         digest.update(
             f"{type(layer).__name__} {plain} {[each.requires_grad for each in layer.parameters(False)]}".encode()
         )
-        for kind in type(layer).__mro__:
-            if kind.__module__.partition(".")[0] not in ("torch", "torchvision", "transformers", "hubnotes"):
-                methods = [each.__code__ for each in vars(kind).values() if hasattr(each, "__code__")]
-                digest.update(" ".join(map(_code_text, methods)).encode())
+        if type(layer).__module__.partition(".")[0] not in _LIBRARIES:
+            functions = [value for name, value in vars(layer).items() if callable(value)]
+            digest.update(code_hash([type(layer), functions]).encode())
     for weights in encoder.state_dict().values():
         digest.update(weights.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()

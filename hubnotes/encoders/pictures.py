@@ -15,8 +15,8 @@ from torch import Tensor
 from ..data.checks import Array
 from ..data.images import open_picture, square_pictures
 from .base import Encoder, Inputs, Recipe
+from .embedding import embed
 from .resnet import ResNet18
-from .training import embed
 
 # %% auto #0
 __all__ = ["embed_pictures"]

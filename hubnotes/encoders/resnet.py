@@ -35,8 +35,14 @@ _SMALL_MAP = 100  # pixels; the cost of the Fourier transforms grows with its sq
 class ResNet18(Encoder):
     """Images to 512-dimensional vectors.
 
-    `size` resizes every image to that many pixels a side. With `pretrained=False` the weights are drawn from
-    `seed` and nothing is downloaded.
+    Parameters
+    ----------
+    size : int, optional
+        Resize every image to so many pixels a side. By default only those under 28 are enlarged, to 32.
+    pretrained : bool, default True
+        Whether to start from the ImageNet weights, which are downloaded once.
+    seed : int, default 0
+        Draws the weights if they are not pretrained.
     """
 
     recipe = Recipe("sgd", learning_rate=0.01, batch_size=128)
@@ -80,9 +86,7 @@ class ResNet18(Encoder):
         fast = _SmallImageResNet(self, (height, width))
         yield fast
         if training:
-            for layer in fast.modules():
-                if isinstance(layer, SmallMapConv):
-                    layer.write_back()
+            fast.write_back()
 
 
 # %% ../../nbs/api/encoders/resnet.ipynb #abb8a1f5
@@ -107,6 +111,11 @@ class _SmallImageResNet(nn.Module):
             block.conv2, block.bn2 = SmallMapConv(block.conv2, size), SmallMapNorm(block.bn2)
             block.relu = nn.ReLU()  # in place on a view, it would make autograd copy each gradient
             self.blocks.append(block)
+
+    def write_back(self) -> None:
+        for layer in self.modules():
+            if isinstance(layer, SmallMapConv):
+                layer.write_back()
 
     def forward(self, images: Tensor) -> Tensor:
         maps: Tensor = self.blocks(positions_first(self.stem(images)))

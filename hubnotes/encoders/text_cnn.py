@@ -56,8 +56,16 @@ def _best_responses(table: Tensor, rows: Tensor, filters: nn.ModuleList) -> Tens
 class TextCNN(Encoder):
     """Texts to vectors of 3 x `filters` dimensions.
 
-    `word_vectors` is a GloVe dimension (50, 100, 200 or 300; downloaded once), or a DataFrame of your own vectors
-    indexed by lower-case word. A text is cut after `max_words` words. `seed` draws the new weights.
+    Parameters
+    ----------
+    word_vectors : int or DataFrame, default 200
+        A GloVe dimension (50, 100, 200 or 300; downloaded once), or your own vectors indexed by lower-case word.
+    filters : int, default 100
+        How many filters each of the three widths has.
+    max_words : int, default 400
+        Where a text is cut.
+    seed : int, default 0
+        Draws the new weights.
     """
 
     recipe = Recipe("adam", learning_rate=1e-3, batch_size=50, head_dropout=0.5)
@@ -94,15 +102,18 @@ class TextCNN(Encoder):
         used = torch.from_numpy(np.union1d(np.concatenate(inputs.values), [-1]) + 1).to(self.table.device)
         fast = _UsedWordsCNN(self, used)
         yield fast
-        self.table.detach()[used] = fast.table.detach()
+        fast.write_back()
 
 
 class _UsedWordsCNN(nn.Module):
     def __init__(self, cnn: TextCNN, used: Tensor) -> None:
         super().__init__()
-        self.filters = cnn.filters
+        self.filters, self.whole_table, self.used = cnn.filters, cnn.table.detach(), used
         self.table = nn.Parameter(cnn.table.detach()[used], cnn.table.requires_grad)
         self.row_of = torch.searchsorted(used, torch.arange(len(cnn.table), device=used.device))
+
+    def write_back(self) -> None:
+        self.whole_table[self.used] = self.table.detach()
 
     def forward(self, tokens: Tensor) -> Tensor:
         return _best_responses(self.table, self.row_of[tokens + 1], self.filters)

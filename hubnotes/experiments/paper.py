@@ -9,7 +9,7 @@ from itertools import product
 
 import pandas as pd
 
-from ..data.checks import LOSSES, METRICS
+from ..data.checks import METRICS
 
 # %% auto #0
 __all__ = ["RETRIEVAL_TABLE", "paper_table"]
@@ -39,6 +39,6 @@ def paper_table(*, small_gallery: bool = False) -> pd.DataFrame:
     rows = [
         (dataset, *condition, *map(float, cell.split("/")))
         for dataset, cells in (_TABLE_2 if small_gallery else _TABLE_1).items()
-        for condition, cell in zip(product(LOSSES, METRICS), cells.split(), strict=True)
+        for condition, cell in zip(product(("cross_entropy", "triplet"), METRICS), cells.split(), strict=True)
     ]
     return pd.DataFrame(rows, columns=["dataset", "loss", "metric", "accuracy", "skewness", "ist"])

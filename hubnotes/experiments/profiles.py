@@ -18,13 +18,14 @@ from typing import Any
 
 import yaml
 
-from ..data.checks import LOSSES, METRICS, check_choice, check_count, check_metric, check_positive
+from ..data.checks import METRICS, check_choice, check_count, check_positive
 from ..data.dataset import Dataset
 from ..data.download import data_home, shipped
 from ..data.own import load_dataset
 from ..data.public import PUBLIC_DATASETS
 from ..runtime.cluster import map_cluster
 from ..runtime.files import check_output
+from .axes import named_losses, named_metrics, named_reductions
 
 # %% auto #0
 __all__ = [
@@ -48,8 +49,9 @@ class Settings:
 
     profile: str = "quick"
     datasets: tuple[Any, ...] = ("digits",)  # names, paths or `Dataset` objects
-    losses: tuple[str, ...] = LOSSES
-    metrics: tuple[str, ...] = METRICS
+    losses: Any = ("cross_entropy", "triplet")  # names, functions or modules
+    metrics: Any = METRICS  # names, or functions that give similarities
+    reductions: Any = (None,)  # names, objects or chains
     seeds: Any = (0,)
     epochs: Any = 3
     batch_size: Any = None
@@ -83,13 +85,10 @@ class Settings:
     out: str = "runs"  # the folder for results.csv
 
     def __post_init__(self) -> None:
-        for name in ("datasets", "losses", "metrics", "seeds"):
+        for name in ("datasets", "seeds"):
             if not getattr(self, name):
                 raise ValueError(f"{name} is empty. Give at least one.")
-        for loss in self.losses:
-            check_choice(loss, "loss", LOSSES)
-        for metric in self.metrics:
-            check_metric(metric)
+        named_losses(self.losses), named_metrics(self.metrics), named_reductions(self.reductions)
         for name in _COUNT_LISTS:
             value = getattr(self, name)
             for numbers in value.values() if isinstance(value, dict) else [value]:
@@ -128,7 +127,8 @@ class Settings:
 
 # %% ../../nbs/api/experiments/profiles.ipynb #a48e964c
 _NUMBER_LISTS = (*_COUNT_LISTS, "sizes", "paper_sizes")
-_LISTS = ("datasets", "losses", "metrics", "show", "sheets", *_NUMBER_LISTS)
+_AXES = ("losses", "metrics", "reductions")
+_LISTS = ("datasets", *_AXES, "show", "sheets", *_NUMBER_LISTS)
 _BUILDS_ON = dict.fromkeys(("corpus_size", "few_labels", "evidence"), "retrieval")
 _VERBATIM = ("encoder", "text_encoder", "sentence_encoder", "retriever", "reader", "device", "store", "out")
 
@@ -159,13 +159,25 @@ def _parse(name: str, value: Any) -> Any:
     if name in _COUNT_LISTS and isinstance(value, dict):
         return {key: _parse(name, seeds) for key, seeds in value.items()}
     entries = value if isinstance(value, list | tuple | range) else [value]
+    if name in _AXES:
+        return value if isinstance(value, dict) else tuple(entries)
     if any(isinstance(entry, list | dict) for entry in entries):
         raise ValueError(f"{name} must be a flat list, but is {value!r}. Put quotes around a name that holds : or [.")
     return tuple(dict.fromkeys(map(_number, entries) if name in _NUMBER_LISTS else entries))
 
 
 def read_settings(experiment: str, profile: str = "quick", **parameters: Any) -> Settings:
-    """The settings of `experiment` under `profile`. Parameters that are None change nothing."""
+    """The settings of an experiment.
+
+    Parameters
+    ----------
+    experiment : str
+        Its name, which picks its section of `settings.ini`.
+    profile : {"quick", "cpu", "paper"}, default "quick"
+        The sizes to start from.
+    parameters : keywords
+        Any fields of `Settings`. Those that are None change nothing.
+    """
     profiles = configparser.ConfigParser(interpolation=None)
     profiles.read_string(shipped("settings.ini").read_text(encoding="utf-8"))
     values: dict[str, Any] = {"out": f"runs/{experiment}", **profiles[check_choice(profile, "profile", PROFILES)]}
@@ -189,7 +201,7 @@ def load_datasets(settings: Settings) -> list[Dataset]:
         raise ValueError(f"Two data sets share a name: {[dataset.name for dataset in datasets]}. Rename one.")
     keys = [*(dataset.name for dataset in datasets), *PUBLIC_DATASETS, "images", "texts", "features", "other"]
     for name, value in vars(settings).items():
-        for key in value if isinstance(value, dict) else ():
+        for key in value if isinstance(value, dict) and name not in _AXES else ():
             check_choice(key, f"data set in {name}", keys)
     return datasets
 

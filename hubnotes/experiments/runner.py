@@ -5,6 +5,8 @@
 # %% ../../nbs/api/experiments/runner.ipynb #764e7bde
 from __future__ import annotations
 
+import base64
+import copy
 import hashlib
 import logging
 import os
@@ -23,7 +25,7 @@ from nbconvert import HTMLExporter
 
 from ..data.checks import check_choice
 from ..data.download import shipped
-from ..runtime.files import check_output, write_text
+from ..runtime.files import atomic_path, check_output, write_text
 
 # %% auto #0
 __all__ = ["Outcome", "experiments", "find_notebook", "parameters_of", "run_notebook"]
@@ -67,12 +69,33 @@ def _without_progress(notebook: Any) -> Any:
     return notebook
 
 
+_FIGURE_FORMATS = ("--InlineBackend.figure_formats=png", "--InlineBackend.figure_formats=pdf")
+
+
+def _move_out_pdfs(notebook: Any, folder: Path, name: str) -> None:
+    outputs = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+    pdfs = [each.pop("application/pdf") for each in outputs if "application/pdf" in each]
+    for number, pdf in enumerate(pdfs, start=1):
+        with atomic_path(folder / f"{name}-figure-{number}.pdf") as scratch:
+            scratch.write_bytes(base64.b64decode(pdf))
+
+
+def _as_page(notebook: Any, title: str) -> str:
+    shown = copy.deepcopy(notebook)
+    for cell in shown.cells:
+        if cell.cell_type == "code" and "method" not in cell.metadata.get("tags", []):
+            cell.metadata["transient"] = {"remove_source": True}
+        cell.source = cell.source.removeprefix("#| exports\n")
+    exporter = HTMLExporter(exclude_input_prompt=True, exclude_output_prompt=True, mathjax_url="", require_js_url="")
+    return str(exporter.from_notebook_node(shown, {"metadata": {"name": title}})[0])
+
+
 def _execute(source: Path, parameters: dict[str, Any]) -> Any:
     logging.getLogger("papermill").setLevel(logging.ERROR)
     # glibc would give the activations back to the system after every batch, which costs a tenth of the training.
     environment = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25), **os.environ}
     manager = KernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))  # this very interpreter
-    manager.start_kernel(env=environment, extra_arguments=["--log-level=ERROR"])
+    manager.start_kernel(env=environment, extra_arguments=["--log-level=ERROR", *_FIGURE_FORMATS])
     try:
         return papermill.execute_notebook(
             str(source), None, parameters, progress_bar=False, stderr_file=sys.stderr, km=manager
@@ -100,7 +123,17 @@ def _make_room(target: Path) -> None:
 
 
 def run_notebook(name: str, parameters: Mapping[str, Any], *, out: Path | str | None = None) -> Outcome:
-    """Run an experiment. `out`, by default runs/NAME, gets NAME.ipynb, NAME.html and results.csv."""
+    """Run an experiment, as `hubnotes run` does.
+
+    Parameters
+    ----------
+    name : str
+        An experiment, or the path of a notebook.
+    parameters : dict
+        Values for its parameters.
+    out : str or Path, optional
+        The folder for NAME.ipynb, NAME.html, results.csv and the PDFs. By default runs/NAME.
+    """
     source = find_notebook(name)
     known = parameters_of(source)
     values = {check_choice(key, "parameter", known): value for key, value in parameters.items()}
@@ -113,12 +146,9 @@ def run_notebook(name: str, parameters: Mapping[str, Any], *, out: Path | str | 
     notebook = _without_progress(_execute(source, values | ({"out": str(folder)} if "out" in known else {})))
     notebook.metadata["hubnotes_cells"] = _cells_hash(notebook)
     _make_room(target)  # it may have been edited meanwhile
+    _move_out_pdfs(notebook, folder, source.stem)
     write_text(target, nbformat.writes(notebook))
-    exporter = HTMLExporter(exclude_input=True, exclude_output_prompt=True, mathjax_url="", require_js_url="")
-    write_text(
-        page,
-        exporter.from_notebook_node(notebook, {"metadata": {"name": source.stem}})[0],
-    )
+    write_text(page, _as_page(notebook, source.stem))
     shown = [output for cell in notebook.cells if "summary" in cell.metadata.get("tags", []) for output in cell.outputs]
     return Outcome(
         "\n\n".join(

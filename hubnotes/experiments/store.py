@@ -46,6 +46,11 @@ class Entry:
         with load_arrays(self.path, kind=_FORMAT, version=1) as (_, settings):
             return dict(settings["facts"])
 
+    def arrays(self, prefix: str) -> dict[str, Array]:
+        """Those whose names start with `prefix`, by the rest of their names."""
+        with load_arrays(self.path, kind=_FORMAT, version=1) as (arrays, _):
+            return {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}
+
     def array(self, name: str) -> Array:
         """One of the entry's arrays."""
         with load_arrays(self.path, kind=_FORMAT, version=1) as (arrays, _):

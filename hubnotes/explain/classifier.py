@@ -14,7 +14,9 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from hubnotes.data.checks import (
+    PRECOMPUTED,
     Array,
+    Metric,
     Vectors,
     as_labels,
     check_count,
@@ -24,9 +26,9 @@ from hubnotes.data.checks import (
     to_numpy,
 )
 
-from ..hubs.catalogue import as_reduction
-from ..hubs.reduction import Reduction
+from ..hubs.catalogue import as_steps
 from ..index.core import Index
+from ..index.fix import search_metric
 from ..index.graph import estimator_vectors
 from ..search.neighbors import Neighbors
 from .vote import vote_shares, winning_class
@@ -37,22 +39,42 @@ __all__ = ["ExampleClassifier"]
 
 # %% ../../nbs/api/explain/classifier.ipynb #405bdd65
 class ExampleClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
-    """A vote among the `n_neighbors` nearest training examples. `metric` and `reduction` are those of `knn`."""
+    """A vote among the nearest training examples.
 
-    def __init__(
-        self, n_neighbors: int = 10, *, metric: str = "cosine", reduction: str | Reduction | None = None
-    ) -> None:
+    Parameters
+    ----------
+    n_neighbors : int, default 10
+        How many examples vote.
+    metric : str or function, default "cosine"
+        "euclidean", "cosine", "dot", "precomputed", or a function `similarity(queries, items)` that returns an m x n
+        array.
+    reduction : str, Reduction or list, optional
+        A name such as "csls", an object such as `NICDM(k=7)`, or a chain such as `["centering", "csls"]`.
+    """
+
+    def __init__(self, n_neighbors: int = 10, *, metric: Metric = "cosine", reduction: Any = None) -> None:
         self.n_neighbors = n_neighbors
         self.metric = metric
         self.reduction = reduction
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
+        tags.input_tags.pairwise = self.metric == PRECOMPUTED
+        tags.input_tags.sparse = not tags.input_tags.pairwise
         return tags
 
     def fit(self, X: Any, y: Any, *, bank: Any = None) -> ExampleClassifier:
-        """Store the examples `X`, shape (n, dim), and their labels. `bank` holds typical queries for the reduction."""
+        """Store the examples and their labels.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, dim)
+            The vectors. With "precomputed", their distances to the training rows.
+        y : array-like of shape (n,)
+            Their labels, as texts or numbers.
+        bank : array-like of shape (b, dim), optional
+            Typical queries to fit the reduction on. By default the gallery serves.
+        """
         check_count(self.n_neighbors, "n_neighbors")
         if y is None:
             raise ValueError("ExampleClassifier requires y to be passed, but the target y is None.")
@@ -69,7 +91,7 @@ class ExampleClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return self
 
     def _usable_rows(self, vectors: Vectors) -> Array:
-        cosine = as_reduction(self.reduction).search_metric(check_metric(self.metric)) == "cosine"
+        cosine = search_metric(as_steps(self.reduction), check_metric(self.metric)) == "cosine"
         return np.flatnonzero(squared_norms(vectors)) if cosine else np.arange(vectors.shape[0])
 
     def _search(self, X: Any) -> tuple[int, Array, Neighbors]:
@@ -85,14 +107,26 @@ class ExampleClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return vectors.shape[0], usable, self.index_.search(queries, k=self.n_neighbors)
 
     def predict(self, X: Any) -> Array:
-        """The winning label for each row of `X`."""
+        """The winning label for each row of `X`.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, dim)
+            The vectors. With "precomputed", their distances to the training rows.
+        """
         count, usable, found = self._search(X)
         winners = np.full(count, np.bincount(self.example_classes_).argmax())
         winners[usable] = winning_class(self.example_classes_[found.ids])
         return np.asarray(self.classes_[winners])
 
     def predict_proba(self, X: Any) -> Array:
-        """Each class's share of the votes, shape (n, classes), in the order of `classes_`."""
+        """Each class's share of the votes, shape (n, classes), in the order of `classes_`.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, dim)
+            The vectors. With "precomputed", their distances to the training rows.
+        """
         count, usable, found = self._search(X)
         shares = np.tile(np.bincount(self.example_classes_) / len(self.example_classes_), (count, 1))
         shares[usable] = vote_shares(self.example_classes_[found.ids], len(self.classes_))
@@ -103,6 +137,11 @@ class ExampleClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
         `example` is the row in the training data. `times_retrieved` counts the rows of `X` that it voted on, so
         explain many queries at once to see the hubs.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, dim)
+            The vectors. With "precomputed", their distances to the training rows.
         """
         _, usable, found = self._search(X)
         classes = self.example_classes_[found.ids]

@@ -47,7 +47,20 @@ def subclass_matches(
 ) -> Matches:
     """The Identical Subclass Test query by query, with a confidence interval.
 
-    `correct` is True for each query whose main class was predicted correctly; without it every query counts.
+    Parameters
+    ----------
+    neighbors : Neighbors
+        The result of a search.
+    gallery_subclasses : array-like of shape (n,)
+        The subclass of each gallery item.
+    query_subclasses : array-like of shape (m,), optional
+        That of each query. Not needed after a leave-one-out search.
+    correct : array-like of m bools, optional
+        Whose main class was predicted correctly. By default every query counts.
+    k : int, default 1
+        How many of the nearest examples must all match.
+    confidence : float, default 0.95
+        The level of the interval.
     """
     nearest = check_neighbors(neighbors).nearest(k)
     gallery, queries = paired_labels(
@@ -69,19 +82,55 @@ def subclass_matches(
 def identical_subclass_test(
     neighbors: Neighbors, gallery_subclasses: Any, query_subclasses: Any = None, correct: Any = None, *, k: int = 1
 ) -> float:
-    """The share of `correct` queries whose `k` nearest examples all have the query's subclass."""
+    """The share of `correct` queries whose `k` nearest examples all have the query's subclass.
+
+    Parameters
+    ----------
+    neighbors : Neighbors
+        The result of a search.
+    gallery_subclasses : array-like of shape (n,)
+        The subclass of each gallery item.
+    query_subclasses : array-like of shape (m,), optional
+        That of each query. Not needed after a leave-one-out search.
+    correct : array-like of m bools, optional
+        Whose main class was predicted correctly. By default every query counts.
+    k : int, default 1
+        How many of the nearest examples must all match.
+    """
     return subclass_matches(neighbors, gallery_subclasses, query_subclasses, correct, k=k).share
 
 
 def identical_class_test(neighbors: Neighbors, gallery_classes: Any, predicted: Any, *, k: int = 1) -> float:
-    """The share of queries whose `k` nearest examples all have the `predicted` class."""
+    """The share of queries whose `k` nearest examples all have the `predicted` class.
+
+    Parameters
+    ----------
+    neighbors : Neighbors
+        The result of a search.
+    gallery_classes : array-like of shape (n,)
+        The class of each gallery item.
+    predicted : array-like of shape (m,)
+        The class predicted for each query.
+    k : int, default 1
+        How many of the nearest examples must all match.
+    """
     checked = paired_labels(check_neighbors(neighbors), gallery_classes, predicted, "gallery_classes", "predicted")
     return identical_subclass_test(neighbors, *checked, k=k)
 
 
 # %% ../../nbs/api/explain/plausibility.ipynb #5fed499a
 def merge_classes(labels: Any, *, n_classes: int = 2, seed: int = 0) -> Array:
-    """A main class from 0 to `n_classes` - 1 for each label. Their numbers of subclasses differ by at most one."""
+    """A main class from 0 to `n_classes` - 1 for each label. Their numbers of subclasses differ by at most one.
+
+    Parameters
+    ----------
+    labels : array-like of shape (n,)
+        The original labels, which become the subclasses.
+    n_classes : int, default 2
+        How many main classes to make.
+    seed : int, default 0
+        Decides which labels go together.
+    """
     names, subclasses = np.unique(as_labels(labels, "labels"), return_inverse=True)
     if len(names) <= check_count(n_classes, "n_classes", minimum=2):
         raise ValueError(

@@ -100,9 +100,22 @@ def hubness(
     level: float = 0.05,
     times_mean: float = 3,
 ) -> Hubness:
-    """Measure the hubness of a search, over its first `k` neighbours (by default all).
+    """Measure the hubness of a search.
 
-    `level` and `times_mean` set the two tests that a hub must pass. With `labels`, `bad_counts` is filled in.
+    Parameters
+    ----------
+    neighbors : Neighbors
+        The result of a search.
+    labels : array-like of shape (n,), optional
+        The gallery's labels. With them, `bad_counts` is filled in.
+    query_labels : array-like of shape (m,), optional
+        The queries' labels. Not needed after a leave-one-out search.
+    k : int, optional
+        Count only the first k neighbours. By default all.
+    level : float, default 0.05
+        How often chance may give any item a hub's count.
+    times_mean : float, default 3
+        How many times the mean count a hub must have.
     """
     neighbors = check_neighbors(neighbors) if k is None else check_neighbors(neighbors).nearest(k)
     if not len(neighbors):

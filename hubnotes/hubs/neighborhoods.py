@@ -12,9 +12,11 @@ import numpy as np
 
 from ..data.checks import Array, Metric, squared_norms
 from ..runtime.work import slices
-from ..search.exact import ExactSearch
-from ..search.score import Best, Rows
-from .reduction import Reduction, Space, State, base_to_distance
+from ..search.neighbors import Neighbors
+from ..search.score import Rows
+from ..search.searcher import Searcher
+from .reduction import Reduction, State, base_to_distance, check_settings
+from .space import BANK_SIZE, Space
 
 # %% auto #0
 __all__ = ["CSLS", "NICDM", "NNN", "DisSimLocal", "LocalScaling", "LocalizedCentering"]
@@ -24,25 +26,28 @@ __all__ = ["CSLS", "NICDM", "NNN", "DisSimLocal", "LocalScaling", "LocalizedCent
 @dataclass(frozen=True, kw_only=True)
 class _Neighborhood(Reduction):
     k: int = 10
-    bank_size: int = 20_000
+    bank_size: int = BANK_SIZE
 
-    @property
-    def uses_query_neighbors(self) -> bool:
-        return True
+    def __post_init__(self) -> None:
+        check_settings(self, k=1, bank_size=2)
 
-    def report(self, state: State, scores: Array, plain: Best, queries: Rows, searcher: ExactSearch) -> Array:
+    def query_neighbors(self) -> int:
+        return self.k
+
+    def report(self, state: State, scores: Array, plain: Neighbors, queries: Rows, searcher: Searcher) -> Array:
         """The method's own score, from the searched one and the queries' plain neighbours."""
         raise NotImplementedError
 
-    def search(self, state: State, searcher: ExactSearch, queries: Rows, k: int, own: Array | None) -> Best:
-        plain_k = min(self.k, len(searcher.gallery) - (own is not None))
-        found = searcher.search_each(queries, [k, plain_k] if self.uses_query_neighbors else [k], own)
-        return Best(self.report(state, found[0].scores, found[-1], queries, searcher), found[0].items)
+    def search(self, state: State, searcher: Searcher, queries: Rows, k: int, own: Array) -> Neighbors:
+        plain_k = min(self.query_neighbors(), len(searcher.gallery) - int((own >= 0).any()))
+        found, *plain = searcher.search(queries, [k, plain_k] if plain_k else [k], own)
+        found.distances = self.report(state, found.distances, plain[0] if plain else found, queries, searcher)
+        return found
 
 
 # %% ../../nbs/api/hubs/neighborhoods.ipynb #08557012
 def _similarity(base: Array, metric: Metric) -> Array:
-    return (metric == "cosine") - base
+    return 1 - base if metric == "cosine" else -base
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,28 +55,34 @@ class _MeanSimilarity(_Neighborhood):
     pair_weight: ClassVar[float] = 1
     query_weight: ClassVar[float] = 0
 
-    @property
-    def uses_query_neighbors(self) -> bool:
-        return bool(self.query_weight)
+    def query_neighbors(self) -> int:
+        return self.k if self.query_weight else 0
 
     def penalty(self, mean: Array) -> Array:
         """What an item with this mean similarity is charged."""
         return mean
 
     def fit(self, space: Space) -> State:
-        metric = self.search_metric(space.metric)
-        mean = _similarity(space.nearest_in_bank(metric, self.k, self.bank_size).scores, metric).mean(axis=1)
+        mean = _similarity(space.nearest_in_bank(self.k, self.bank_size).distances, space.metric).mean(axis=1)
         return {"offset": self.penalty(mean) / self.pair_weight}
 
-    def report(self, state: State, scores: Array, plain: Best, queries: Rows, searcher: ExactSearch) -> Array:
+    def report(self, state: State, scores: Array, plain: Neighbors, queries: Rows, searcher: Searcher) -> Array:
         metric = searcher.scores[0].metric
-        query_mean = _similarity(plain.scores, metric).mean(axis=1, keepdims=True)
+        query_mean = _similarity(plain.distances, metric).mean(axis=1, keepdims=True)
         return np.asarray(self.query_weight * query_mean - self.pair_weight * _similarity(scores, metric))
 
 
 @dataclass(frozen=True, kw_only=True)
 class CSLS(_MeanSimilarity):
-    """Cross-domain similarity local scaling."""
+    """Cross-domain similarity local scaling.
+
+    Parameters
+    ----------
+    k : int, default 10
+        The size of an item's neighbourhood.
+    bank_size : int, default 20000
+        The most bank rows to use; a larger bank is sampled.
+    """
 
     name: ClassVar[str] = "csls"
     pair_weight: ClassVar[float] = 2
@@ -80,11 +91,26 @@ class CSLS(_MeanSimilarity):
 
 @dataclass(frozen=True, kw_only=True)
 class NNN(_MeanSimilarity):
-    """Nearest neighbour normalisation."""
+    """Nearest neighbour normalisation.
+
+    Parameters
+    ----------
+    k : int, default 16
+        The size of an item's neighbourhood.
+    bank_size : int, default 20000
+        The most bank rows to use; a larger bank is sampled.
+    alpha : float, default 0.75
+        The share of its mean similarity that an item is charged.
+    """
 
     name: ClassVar[str] = "nnn"
     k: int = 16
     alpha: float = 0.75
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.alpha != 0:
+            check_settings(self, alpha=None)
 
     def penalty(self, mean: Array) -> Array:
         return self.alpha * mean
@@ -92,11 +118,26 @@ class NNN(_MeanSimilarity):
 
 @dataclass(frozen=True, kw_only=True)
 class LocalizedCentering(_MeanSimilarity):
-    """Localized centering. It works on unit vectors, whatever the metric."""
+    """Localized centering. It works on unit vectors, whatever the metric.
+
+    Parameters
+    ----------
+    k : int, default 20
+        The size of an item's neighbourhood.
+    bank_size : int, default 20000
+        The most bank rows to use; a larger bank is sampled.
+    gamma : float, default 1.0
+        The power of its mean similarity that an item is charged.
+    """
 
     name: ClassVar[str] = "localized_centering"
+    needs_coordinates: ClassVar[bool] = True
     k: int = 20
     gamma: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_settings(self, gamma=None)
 
     def search_metric(self, metric: Metric) -> Metric:
         return "cosine"
@@ -119,23 +160,31 @@ class _LocalScale(_Neighborhood):
         raise NotImplementedError
 
     def fit(self, space: Space) -> State:
-        nearest = space.nearest_in_bank(space.metric, self.k, self.bank_size)
-        radius = self.radius(base_to_distance(nearest.scores, space.metric))
+        nearest = space.nearest_in_bank(self.k, self.bank_size)
+        radius = self.radius(base_to_distance(nearest.distances, space.metric))
         smallest = radius[radius > 0].min() if radius.any() else 1.0
-        # The base score is d² under the Euclidean metric, but d itself under the cosine.
+        # The base score is d² under the Euclidean metric, but d itself under any other.
         power = 1 if space.metric == "euclidean" else 0.5
         return {"scale": np.maximum(radius, smallest) ** -power, "smallest": np.array(smallest)}
 
-    def report(self, state: State, scores: Array, plain: Best, queries: Rows, searcher: ExactSearch) -> Array:
+    def report(self, state: State, scores: Array, plain: Neighbors, queries: Rows, searcher: Searcher) -> Array:
         metric = searcher.scores[0].metric
-        radius = self.radius(base_to_distance(plain.scores, metric))[:, None]
+        radius = self.radius(base_to_distance(plain.distances, metric))[:, None]
         squares = scores if metric == "euclidean" else scores**2
         return self.from_ratio(squares / np.where(radius > 0, radius, state["smallest"]))
 
 
 @dataclass(frozen=True, kw_only=True)
 class LocalScaling(_LocalScale):
-    """Local scaling by the distance to the k-th neighbour."""
+    """Local scaling by the distance to the k-th neighbour.
+
+    Parameters
+    ----------
+    k : int, default 10
+        The size of an item's neighbourhood.
+    bank_size : int, default 20000
+        The most bank rows to use; a larger bank is sampled.
+    """
 
     name: ClassVar[str] = "local_scaling"
 
@@ -148,7 +197,15 @@ class LocalScaling(_LocalScale):
 
 @dataclass(frozen=True, kw_only=True)
 class NICDM(_LocalScale):
-    """The non-iterative contextual dissimilarity measure."""
+    """The non-iterative contextual dissimilarity measure.
+
+    Parameters
+    ----------
+    k : int, default 10
+        The size of an item's neighbourhood.
+    bank_size : int, default 20000
+        The most bank rows to use; a larger bank is sampled.
+    """
 
     name: ClassVar[str] = "nicdm"
 
@@ -160,9 +217,12 @@ class NICDM(_LocalScale):
 
 
 # %% ../../nbs/api/hubs/neighborhoods.ipynb #89221899
+_NUMBERS_AT_ONCE = 2**18
+
+
 def _squares_to_centroid(points: Rows, others: Rows, neighbors: Array) -> Array:
     squares = np.empty(len(points))
-    for part in slices(len(points), max(1, 2**18 // points.vectors.shape[1])):
+    for part in slices(len(points), max(1, _NUMBERS_AT_ONCE // points.vectors.shape[1])):
         centroid = sum(others.weighted(column) for column in neighbors[part].T) / neighbors.shape[1]
         squares[part] = squared_norms(points.stored_like(others, part) - centroid)
     return squares
@@ -170,17 +230,25 @@ def _squares_to_centroid(points: Rows, others: Rows, neighbors: Array) -> Array:
 
 @dataclass(frozen=True, kw_only=True)
 class DisSimLocal(_Neighborhood):
-    """DisSimLocal."""
+    """The squared distance, less each point's own to its local centroid.
+
+    Parameters
+    ----------
+    k : int, default 10
+        The size of an item's neighbourhood.
+    bank_size : int, default 20000
+        The most bank rows to use; a larger bank is sampled.
+    """
 
     name: ClassVar[str] = "dissim_local"
+    needs_coordinates: ClassVar[bool] = True
     needs_distance: ClassVar[bool] = True
 
     def fit(self, space: Space) -> State:
-        bank, _ = space.bank_sample(space.metric, self.bank_size)
-        nearest = space.nearest_in_bank(space.metric, self.k, self.bank_size)
-        squares = _squares_to_centroid(space.rows(space.metric), bank, nearest.items)
+        bank, _ = space.bank_sample(self.bank_size)
+        squares = _squares_to_centroid(space.rows(), bank, space.nearest_in_bank(self.k, self.bank_size).indices)
         return {"offset": -squares / (2 if space.metric == "cosine" else 1)}
 
-    def report(self, state: State, scores: Array, plain: Best, queries: Rows, searcher: ExactSearch) -> Array:
+    def report(self, state: State, scores: Array, plain: Neighbors, queries: Rows, searcher: Searcher) -> Array:
         squares = scores * (2 if searcher.scores[0].metric == "cosine" else 1)
-        return np.asarray(squares - _squares_to_centroid(queries, searcher.gallery, plain.items)[:, None])
+        return np.asarray(squares - _squares_to_centroid(queries, searcher.gallery, plain.indices)[:, None])

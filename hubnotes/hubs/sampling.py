@@ -30,7 +30,15 @@ def _skewness_of_all(counts: Array, sampled: int, total: int) -> float:
 
 
 def estimate_hubness(neighbors: Neighbors, *, n_queries: int) -> pd.DataFrame:
-    """`skewness` and `hub_share`, with intervals, for the `n_queries` that `neighbors` is a random sample of."""
+    """The `skewness` and `hub_share` that all the queries would show, with intervals.
+
+    Parameters
+    ----------
+    neighbors : Neighbors
+        Those of a random sample of at least 100 queries.
+    n_queries : int
+        How many queries there are in all.
+    """
     measured = hubness(neighbors)
     check_count(len(neighbors), "The number of sampled queries", minimum=5 * _GROUPS)
     check_count(n_queries, "n_queries", minimum=len(neighbors))

@@ -13,7 +13,8 @@ from scipy.special import ndtri
 
 from ..data.checks import Array, Vectors, dense_rows, is_sparse
 from ..runtime.work import map_threads, slices
-from .reduction import Reduction, Space, State, sample_rows
+from .reduction import Reduction, State, check_settings
+from .space import Space, sample_rows
 
 # %% auto #0
 __all__ = ["Centering", "FNorm", "Whitening"]
@@ -21,6 +22,7 @@ __all__ = ["Centering", "FNorm", "Whitening"]
 # %% ../../nbs/api/hubs/transforms.ipynb #6801076c
 _MAX_DENSE = 2**29  # numbers that a sparse matrix may become: 4 GB
 _MAX_AXES = 16_384
+_NUMBERS_AT_ONCE = 2**19
 
 
 def _chunks(vectors: Vectors) -> list[slice]:
@@ -30,7 +32,7 @@ def _chunks(vectors: Vectors) -> list[slice]:
             f"This reduction would make the sparse {count:,} x {dim:,} matrix dense, past the limit of "
             f"{_MAX_DENSE:,} numbers. Use one that keeps it sparse, such as 'csls' or 'nicdm'."
         )
-    return slices(count, max(1, 2**19 // dim))
+    return slices(count, max(1, _NUMBERS_AT_ONCE // dim))
 
 
 def _mean(vectors: Vectors) -> Array:
@@ -40,6 +42,7 @@ def _mean(vectors: Vectors) -> Array:
 @dataclass(frozen=True, kw_only=True)
 class _Transform(Reduction):
     densifies: ClassVar[bool] = True
+    uses_bank: ClassVar[bool] = False
 
     def move(self, state: State, rows: Array) -> Array:
         """T on a float64 chunk of rows."""
@@ -72,10 +75,19 @@ class Centering(_Transform):
 # %% ../../nbs/api/hubs/transforms.ipynb #d72049eb
 @dataclass(frozen=True, kw_only=True)
 class Whitening(_Transform):
-    """Regularised whitening, then the metric."""
+    """Regularised whitening, then the metric.
+
+    Parameters
+    ----------
+    regularization : float, default 0.1
+        The share of the mean variance that is added to every direction.
+    """
 
     name: ClassVar[str] = "whitening"
     regularization: float = 0.1
+
+    def __post_init__(self) -> None:
+        check_settings(self, regularization=None)
 
     def fit(self, space: Space) -> State:
         (count, dim), mean = space.vectors.shape, _mean(space.vectors)
@@ -100,10 +112,19 @@ class Whitening(_Transform):
 # %% ../../nbs/api/hubs/transforms.ipynb #192a622f
 @dataclass(frozen=True, kw_only=True)
 class FNorm(_Transform):
-    """Make each dimension normal, then each row a unit vector. Quantiles come from at most `sample_size` rows."""
+    """Make each dimension normal, then each row a unit vector.
+
+    Parameters
+    ----------
+    sample_size : int, default 4096
+        The most rows to take the quantiles from.
+    """
 
     name: ClassVar[str] = "fnorm"
     sample_size: int = 4096
+
+    def __post_init__(self) -> None:
+        check_settings(self, sample_size=2)
 
     def fit(self, space: Space) -> State:
         _chunks(space.vectors)  # refuses a sparse gallery that is too large

@@ -12,8 +12,18 @@ from scipy.sparse import csr_matrix
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from ..data.checks import Array, Vectors, as_vectors, check_choice, check_count, is_tensor, to_numpy
-from ..hubs.reduction import Reduction
+from hubnotes.data.checks import (
+    PRECOMPUTED,
+    Array,
+    Metric,
+    Vectors,
+    as_vectors,
+    check_choice,
+    check_count,
+    is_tensor,
+    to_numpy,
+)
+
 from .core import Index
 
 # %% auto #0
@@ -39,17 +49,27 @@ def _both_ways(graph: csr_matrix) -> csr_matrix:
 
 
 class NeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
-    """Vectors to their graph of `n_neighbors` nearest training rows, plus one more unless `mode` is "connectivity".
+    """Vectors to their graph of nearest training rows.
 
-    `mode` is "distance", "connectivity" or "umap". `metric` and `reduction` are those of `knn`.
+    Parameters
+    ----------
+    n_neighbors : int, default 10
+        How many other rows each row lists. In "connectivity" mode the row itself is one of them.
+    metric : str or function, default "cosine"
+        "euclidean", "cosine", "dot", "precomputed", or a function `similarity(queries, items)` that returns an m x n
+        array.
+    reduction : str, Reduction or list, optional
+        A name such as "csls", an object such as `NICDM(k=7)`, or a chain such as `["centering", "csls"]`.
+    mode : {"distance", "connectivity", "umap"}, default "distance"
+        Whether an edge holds its distance or a 1. "umap" holds distances, with each edge in both directions.
     """
 
     def __init__(
         self,
         n_neighbors: int = 10,
         *,
-        metric: str = "cosine",
-        reduction: str | Reduction | None = None,
+        metric: Metric = "cosine",
+        reduction: Any = None,
         mode: str = "distance",
     ) -> None:
         self.n_neighbors = n_neighbors
@@ -59,16 +79,33 @@ class NeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
+        tags.input_tags.pairwise = self.metric == PRECOMPUTED
+        tags.input_tags.sparse = not tags.input_tags.pairwise
         return tags
 
     def fit(self, X: Any, y: Any = None) -> NeighborsTransformer:
-        """Index `X`, shape (n, dim)."""
+        """Index the training rows.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, dim)
+            The vectors. With "precomputed", their distances to the training rows.
+        y : any, optional
+            Ignored, as in scikit-learn.
+        """
         self.fit_transform(X)
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> csr_matrix:
-        """Index `X` and return its own graph, shape (n, n)."""
+        """Index `X` and return its own graph, shape (n, n).
+
+        Parameters
+        ----------
+        X : array-like of shape (n, dim)
+            The vectors. With "precomputed", their distances to the training rows.
+        y : any, optional
+            Ignored, as in scikit-learn.
+        """
         with_distances = check_choice(self.mode, "mode", ("distance", "connectivity", "umap")) != "connectivity"
         self.width_ = check_count(self.n_neighbors, "n_neighbors") + with_distances
         self.index_ = Index(estimator_vectors(self, X, reset=True), metric=self.metric, reduction=self.reduction)
@@ -82,7 +119,13 @@ class NeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         return _both_ways(graph) if self.mode == "umap" else graph
 
     def transform(self, X: Any) -> csr_matrix:
-        """The graph from new rows to the training rows, shape (m, n)."""
+        """The graph from new rows to the training rows, shape (m, n).
+
+        Parameters
+        ----------
+        X : array-like of shape (n, dim)
+            The vectors. With "precomputed", their distances to the training rows.
+        """
         check_is_fitted(self)
         found = self.index_.search(estimator_vectors(self, X, reset=False), k=self.width_)
         return self._graph(found.indices, np.maximum(found.distances + self.shift_, 0))

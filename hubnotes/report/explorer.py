@@ -5,19 +5,18 @@
 # %% ../../nbs/api/report/explorer.ipynb #0de7247a
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ipywidgets
 import numpy as np
 from IPython.display import HTML, display
 
+from ..data.checks import name_of
+from ..diagnosis.candidates import Candidate
+from ..diagnosis.result import Diagnosis
 from ..hubs.measures import hubness
-from ..hubs.reduction import sample_rows
-from .fixes import Fix
+from ..hubs.space import sample_rows
 from .page import TEMPLATES, cards
-
-if TYPE_CHECKING:
-    from hubnotes.report.report import Report
 
 # %% auto #0
 __all__ = ["Explorer"]
@@ -27,9 +26,9 @@ __all__ = ["Explorer"]
 class Explorer:
     """The controls `metric`, `reduction`, `k`, `hub` and `query`, and the view that follows them."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Diagnosis) -> None:
         self.report, self._output, self._busy = report, None, False
-        metrics = list(dict.fromkeys(fix.metric for fix in report.tried))
+        metrics = list(dict.fromkeys(name_of(fix.metric) for fix in report.tried))
         self.metric = ipywidgets.Dropdown(description="metric", options=metrics)
         self.reduction = ipywidgets.Dropdown(description="reduction")
         self.k = ipywidgets.IntSlider(description="k", value=report.neighbors.k, min=1, max=report.neighbors.k)
@@ -48,7 +47,7 @@ class Explorer:
         self._busy = True
         try:
             if changed is self.metric:
-                fixes = [fix for fix in self.report.tried if fix.metric == self.metric.value]
+                fixes = [fix for fix in self.report.tried if name_of(fix.metric) == self.metric.value]
                 self.reduction.options = [(str(fix).partition(" + ")[2] or "none", fix) for fix in fixes]
                 self.reduction.index = 0
             if changed in (self.metric, self.reduction, self.k):
@@ -71,7 +70,7 @@ class Explorer:
 
     def view(self) -> str:
         """The present view, as HTML. While no fix is chosen, "after the fix" shows the recommended one."""
-        report, present = self.report, Fix(self.report.metric)
+        report, present = self.report, Candidate(self.report.metric)
         compared = (report.recommendation or present) if self.reduction.value == present else self.reduction.value
         captured = np.flatnonzero((self._found.indices == self.hub.value).any(axis=1))
         return TEMPLATES.get_template("explorer.html.jinja").render(

@@ -15,10 +15,10 @@ from ..data.checks import METRICS, check_choice, check_metric, some_of
 from ..data.items import Items
 from ..data.reader import USUAL_NAMES, Source, label_key, read_items
 from ..data.tables import Reading
-from ..index.core import as_queries
+from ..diagnosis.given import with_relevant
+from ..diagnosis.procedure import diagnose
+from ..index.core import as_gallery, as_queries
 from ..search.backend import Backend
-from .audit import audit_items
-from .given import with_relevant
 from .report import Report
 
 # %% auto #0
@@ -31,7 +31,7 @@ def _holds_texts(source: Source) -> bool:
 
 
 def _embed(source: Source, role: str, model: str | None, prefix: str | None, device: str | None) -> None:
-    from hubnotes.encoders.training import embed
+    from hubnotes.encoders.embedding import embed
 
     contents = source.items.own_contents()
     if _holds_texts(source):
@@ -74,8 +74,8 @@ def _matched_labels(gallery: Source, queries: Source, field: str) -> dict[str, A
     return {"gallery": np.array(ours), "queries": np.array([usual[label] for label in theirs])}
 
 
-def _matched(gallery: Source, queries: Source) -> tuple[Items, Items]:
-    vectors = as_queries(queries.items.vectors, str(queries.path), gallery.items.vectors, allow_empty=False)
+def _matched(gallery: Source, queries: Source, metric: str | None) -> tuple[Items, Items]:
+    vectors = as_queries(queries.items.vectors, str(queries.path), gallery.items.vectors, metric, allow_empty=False)
     ours, theirs = gallery.used.get("vector", []), queries.used.get("vector", [])
     if len(ours) > 1 and set(ours) == set(theirs):
         vectors = vectors[:, [theirs.index(name) for name in ours]]
@@ -124,7 +124,8 @@ def audit_files(
         for name, column in columns.items()
         if column is not None
     }
-    backend, metric = Backend(device, approximate, scheduler), metric and check_metric(metric)
+    backend = Backend(device, approximate, scheduler)
+    check_metric(metric or "cosine")  # a bad setting fails before the files are read
     sources = _read(file, queries, Reading(named, encoding, no_header, sheet), embeds=bool(model))
     _refuse_unused(sources, model, prefixes := {"document": document_prefix, "query": query_prefix})
     for role, source in sources.items():
@@ -136,13 +137,17 @@ def audit_files(
         raise ValueError(
             f"{model or file} is meant for the metric {declared}, which hubnotes lacks. --metric takes another."
         )
-    gallery, asking = _matched(*sources.values()) if queries else (sources["document"].items, None)
+    gallery, asking = (
+        _matched(sources["document"], sources["query"], metric) if queries else (sources["document"].items, None)
+    )
     if asking is not None and asking.relevant is not None:
         asking = with_relevant(asking, asking.relevant, gallery)
     elif gallery.relevant is not None:
         gallery = with_relevant(gallery, gallery.relevant, gallery)
     why = "as asked" if metric else "the model's or index's own" if declared else "the default"
     read = [*map(str, sources.values()), f"Metric: {metric or declared or 'cosine'}, {why}."]
-    return audit_items(
+    as_gallery(gallery.vectors, metric, str(file))
+    found = diagnose(
         gallery, asking, k=k, metric=metric or declared, backend=backend, max_queries=max_queries, read=read
     )
+    return Report(**vars(found))

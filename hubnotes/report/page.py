@@ -8,7 +8,7 @@ from __future__ import annotations
 import base64
 import io
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 import numpy as np
@@ -16,15 +16,14 @@ import pandas as pd
 from matplotlib.figure import Figure
 from PIL import Image
 
-from ..data.checks import to_numpy
+from ..data.checks import PRECOMPUTED, name_of, to_numpy
 from ..data.images import as_images, stack_pictures
 from ..data.items import Items
-from ..hubs.reduction import sample_rows
-from .fixes import QUALITIES
+from ..diagnosis.decision import QUALITIES
+from ..diagnosis.result import Diagnosis
+from ..hubs.space import sample_rows
 from .plots import plot_counts, plot_counts_against, plot_fixes
-
-if TYPE_CHECKING:
-    from hubnotes.report.report import Report
+from .wording import advice, findings, verdict
 
 # %% auto #0
 __all__ = ["TEMPLATES", "cards", "render"]
@@ -67,17 +66,18 @@ def _png(figure: Figure) -> str:
     return _data_address(png)
 
 
-def _cause_plots(report: Report) -> str:
+def _cause_plots(report: Diagnosis) -> str:
     figure = Figure((10.5, 3.1), layout="constrained")  # not pyplot's, so that a notebook does not show it twice
-    counts, norm, centre = figure.subplots(1, 3)
-    plot_counts({report.metric: report.hubness}, ax=counts)
-    plot_counts_against(report.described["norm"].to_numpy().round(5), report.hubness, label="norm", ax=norm)
+    counts, *norm, centre = figure.subplots(1, 2 if report.metric == PRECOMPUTED else 3)
+    plot_counts({name_of(report.metric): report.hubness}, ax=counts)
+    for ax in norm:
+        plot_counts_against(report.described["norm"].to_numpy().round(5), report.hubness, label="norm", ax=ax)
     closeness = report.described["centre_percentile"].to_numpy()
     plot_counts_against(closeness, report.hubness, label="closeness to the centre (percentile)", ax=centre)
     return _png(figure)
 
 
-def _fix_plots(report: Report) -> str:
+def _fix_plots(report: Diagnosis) -> str:
     values = ["hub_share", *([name for name in QUALITIES if name in report.summary] or ["kept"])]
     figure = Figure((min(10.5, 3 + 3.2 * len(values)), 0.19 * len(report.summary) + 0.9), layout="constrained")
     for value, ax in zip(values, figure.subplots(1, len(values), sharey=True), strict=True):
@@ -91,14 +91,20 @@ TEMPLATES = jinja2.Environment(
 )
 
 
-def render(report: Report, *, standalone: bool) -> str:
+def render(report: Diagnosis, *, standalone: bool) -> str:
     """The report as a whole page, or as a fragment for a notebook."""
     hubs = cards(report.gallery, report.hubs.head(10))
     for hub in hubs:
         captured = report.captured(hub["id"])
-        hub["queries"] = cards(report.queries, captured.iloc[sample_rows(len(captured), 3 if hub.get("text") else 8)])
+        hub["queries"] = cards(
+            report.queries, captured.iloc[sample_rows(len(captured), 3 if captured.columns.isin(["text"]).any() else 8)]
+        )
     return TEMPLATES.get_template("page.html.jinja").render(
         report=report,
+        metric=name_of(report.metric),
+        verdict=verdict(report),
+        findings=findings(report),
+        advice=advice(report),
         standalone=standalone,
         hubs=hubs,
         cause_plots=_cause_plots(report),

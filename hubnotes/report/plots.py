@@ -5,6 +5,7 @@
 # %% ../../nbs/api/report/plots.ipynb #501b3977
 from __future__ import annotations
 
+import math
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -27,6 +28,7 @@ __all__ = [
     "GREY",
     "METRIC_COLORS",
     "RED",
+    "colors_for",
     "literal",
     "panels",
     "plot_by_seed",
@@ -44,6 +46,29 @@ __all__ = [
 # From Okabe and Ito's palette.
 BLUE, GREEN, RED, GREY = "#0072B2", "#009E73", "#D55E00", "#777777"
 METRIC_COLORS = {"euclidean": BLUE, "cosine": GREEN, "dot": RED}
+
+
+_MARKERS = "osD^vP*Xph<>"
+
+
+def colors_for(levels: Any) -> dict[Any, Any]:
+    """A colour for each distinct level. The three metrics always get their own."""
+    levels = list(dict.fromkeys(levels))
+    taken = {level: METRIC_COLORS[level] for level in levels if level in METRIC_COLORS}
+    free = [
+        color for color in (BLUE, RED, GREEN, "#CC79A7", "#E69F00", "#56B4E9", "#000000") if color not in taken.values()
+    ]
+    others = [level for level in levels if level not in taken]
+    return taken | dict(
+        zip(others, free if len(others) <= len(free) else sns.color_palette("husl", len(others)), strict=False)
+    )
+
+
+def _as_names(results: pd.DataFrame, *columns: str) -> pd.DataFrame:
+    """With the levels of these columns as texts that are drawn as they are."""
+    return results.reset_index(drop=True).assign(
+        **{name: [literal(each).lstrip("_") for each in results[name]] for name in columns}
+    )
 
 
 def literal(text: object) -> str:
@@ -67,7 +92,7 @@ def _plain_log_ticks(ax: Axes) -> None:
 def panels(titles: Sequence[object], *, columns: int = 4, size: tuple[float, float] = (3.4, 3.0)) -> list[Axes]:
     """A new figure with one titled axes for each of `titles`; `size` is that of one panel."""
     columns = max(1, min(columns, len(titles)))
-    rows = -(-len(titles) // columns)
+    rows = math.ceil(len(titles) / columns)
     figure = plt.figure(figsize=(size[0] * columns, size[1] * max(rows, 0.01)), layout="constrained")
     return [figure.add_subplot(rows, columns, place + 1, title=literal(title)) for place, title in enumerate(titles)]
 
@@ -78,13 +103,13 @@ def plot_counts(measured: dict[str, Hubness], *, ax: Axes | None = None) -> Axes
     ax = _styled(ax)
     for place, (name, each) in enumerate(measured.items()):
         counts, items = np.unique(each.counts[each.counts > 0], return_counts=True)
-        color = METRIC_COLORS.get(name, (RED, BLUE, GREEN)[place % 3])
+        color = colors_for(measured)[name]
         label = f"{literal(name)}, S = {each.skewness:.1f}"
         sns.lineplot(
             x=counts,
             y=items[::-1].cumsum()[::-1],
             color=color,
-            marker="osD"[place % 3],
+            marker=_MARKERS[place % len(_MARKERS)],
             markersize=4,
             markeredgewidth=0,
             label=label,
@@ -109,7 +134,7 @@ def plot_counts_against(values: Array, measured: Hubness, *, label: str, ax: Axe
     """N_k against a property of the items, such as their norm. Hubs are marked; the rest is thinned to 5,000."""
     ax = _styled(ax)
     others = np.setdiff1d(np.arange(len(values)), measured.hub_rows)
-    others = others[:: -(-len(others) // 5000) or 1]
+    others = others[:: math.ceil(len(others) / 5000) or 1]
     for rows, name, style in [
         (others, "other items", {"color": GREY, "s": 8, "alpha": 0.3}),
         (measured.hub_rows, "hubs", {"color": RED, "s": 24, "marker": "D"}),
@@ -156,12 +181,19 @@ def plot_hub(items: Sequence[Any], labels: Sequence[Any], *, ax: Axes | None = N
 
 # %% ../../nbs/api/report/plots.ipynb #aaaeab6c
 def plot_points(
-    results: pd.DataFrame, x: str, y: str, *, style: str | None = None, log_x: bool = False, ax: Axes | None = None
+    results: pd.DataFrame,
+    x: str,
+    y: str,
+    *,
+    by: str = "metric",
+    style: str | None = None,
+    log_x: bool = False,
+    ax: Axes | None = None,
 ) -> Axes:
-    """One point for each row of `results`, coloured by its metric."""
-    ax = _styled(ax)
+    """One point for each row of `results`, coloured `by` one column, and shaped by `style` if that is another."""
+    ax, results = _styled(ax), _as_names(results, by, style or by)
     sns.scatterplot(
-        results, x=x, y=y, hue="metric", palette=METRIC_COLORS, style=style or "metric", s=45, alpha=0.8, ax=ax
+        results, x=x, y=y, hue=by, palette=colors_for(results[by]), style=style or by, s=45, alpha=0.8, ax=ax
     )
     if log_x:
         ax.set_xscale("log")
@@ -171,34 +203,32 @@ def plot_points(
 
 
 def plot_by_seed(results: pd.DataFrame, value: str, *, by: str, ax: Axes | None = None) -> Axes:
-    """Bars of `value` for each seed, side by side for each level of `by` (at most three)."""
-    ax = _styled(ax)
-    sns.barplot(
-        results, x="seed", y=value, hue=by, palette=[BLUE, RED, GREEN][: results[by].nunique()], errorbar=None, ax=ax
-    )
+    """Bars of `value` for each seed, side by side for each level of `by`."""
+    ax, results = _styled(ax), _as_names(results, by)
+    sns.barplot(results, x="seed", y=value, hue=by, palette=colors_for(results[by]), errorbar=None, ax=ax)
     sns.move_legend(ax, "upper center", bbox_to_anchor=(0.5, -0.2), ncols=3, frameon=False)
     return ax
 
 
-def plot_means(results: pd.DataFrame, x: str, y: str, *, by: str, ax: Axes | None = None) -> Axes:
-    """The mean of `y` and its standard error at each `x`, with a line for each level of `by` (at most three)."""
-    ax = _styled(ax)
-    levels = results[by].nunique()
+def plot_means(results: pd.DataFrame, x: str, y: str, *, by: str, log_x: bool = True, ax: Axes | None = None) -> Axes:
+    """The mean of `y` and its standard error at each `x`, with a line for each level of `by`."""
+    ax, results = _styled(ax), _as_names(results, by)
     sns.lineplot(
         results,
         x=x,
         y=y,
         hue=by,
         style=by,
-        markers=["o", "s", "D"][:levels],
+        markers=[_MARKERS[place % len(_MARKERS)] for place in range(results[by].nunique())],
         dashes=False,
-        palette=[BLUE, RED, GREEN][:levels],
+        palette=colors_for(results[by]),
         errorbar="se",
         err_style="bars",
         ax=ax,
     )
     ticks = np.unique(results[x])
-    ax.set_xscale("symlog", linthresh=ticks[ticks > 0].min(initial=10**9), linscale=0.5)
+    if log_x:
+        ax.set_xscale("symlog", linthresh=ticks[ticks > 0].min(initial=10**9), linscale=0.5)
     ax.set_xticks(ticks, [f"{tick:,}" for tick in ticks], rotation=45 * (len(ticks) > 4))
     ax.set_xticks([], minor=True)
     ax.autoscale(axis="x")
@@ -208,7 +238,7 @@ def plot_means(results: pd.DataFrame, x: str, y: str, *, by: str, ax: Axes | Non
 
 def plot_conditions(results: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """Each `condition`'s accuracy: a small point for each run, and the mean with its standard error."""
-    ax, percent = _styled(ax), results.assign(accuracy=100 * results["accuracy"])
+    ax, percent = _styled(ax), _as_names(results.assign(accuracy=100 * results["accuracy"]), "condition")
     sns.stripplot(percent, x="accuracy", y="condition", color=GREY, alpha=0.5, size=4, jitter=False, ax=ax)
     sns.pointplot(
         percent,
@@ -254,7 +284,11 @@ def plot_fixes(table: pd.DataFrame, value: str, *, chosen: str | None = None, ax
     ax = _styled(ax, (5, 0.2 * len(table) + 1))
     colors = [RED if fix == chosen else BLUE for fix in table["fix"]]
     ax.scatter(
-        table[value], table["fix"], color=colors, s=[70 if fix == chosen else 25 for fix in table["fix"]], zorder=3
+        table[value],
+        [*map(literal, table["fix"])],
+        color=colors,
+        s=[70 if fix == chosen else 25 for fix in table["fix"]],
+        zorder=3,
     )
     ax.axvline(table[value].iloc[0], color=GREY, linestyle="--", linewidth=1)
     ax.grid(axis="y", color="#eeeeee")

@@ -84,11 +84,33 @@ def _as_classes(labels: Any, count: int) -> tuple[Array, Array]:
 class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """Classify each text by reading it beside the documents that it retrieves.
 
-    `encoder` is the retriever, a Hugging Face model or a folder; by default an English one, or a multilingual one for
-    other scripts than Latin. `n_documents` is k: by default 20, or 5 with a `reader`; 0 retrieves nothing.
-    `max_tokens` cuts a text, or with a `reader` the pair.
-    `reduction` names the hubness reduction of the default model's search, or is None.
-    `cache=False` writes nothing to disk.
+    Parameters
+    ----------
+    encoder : str or Path, optional
+        The retriever, a Hugging Face model or a folder. By default an English one, or a multilingual one for other
+        scripts than Latin.
+    reader : str or Path, optional
+        A Hugging Face model that reads each pair. It selects the paper's model in place of the default.
+    n_documents : int, optional
+        How many documents a text retrieves: by default 20, or 5 with a `reader`. 0 retrieves nothing.
+    max_tokens : int, optional
+        Where a text is cut or, with a `reader`, the pair.
+    reduction : str or None, default "csls"
+        The hubness reduction of the default model's search.
+    epochs : int, default 4
+        Of the training, with a `reader`.
+    learning_rate : float, optional
+        With a `reader`; by default 2e-5.
+    batch_size : int, optional
+        With a `reader`; by default 16.
+    random_state : int, default 0
+        The seed.
+    device : str, optional
+        "cpu", "cuda" or "cuda:N". By default CUDA, if it works.
+    cache : bool, default True
+        Whether the corpus's vectors are kept on disk.
+    progress : bool, default True
+        Whether long work shows a progress bar.
     """
 
     def __init__(
@@ -151,7 +173,17 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         )
 
     def fit(self, texts: Any, labels: Any, *, corpus: Any = None) -> Self:
-        """Learn from labelled `texts`. Documents are retrieved from them and from the unlabelled `corpus`."""
+        """Learn from labelled texts.
+
+        Parameters
+        ----------
+        texts : list of str
+            The labelled texts, which can be retrieved too.
+        labels : array-like of shape (n,)
+            Their classes, as texts or numbers.
+        corpus : list of str, optional
+            Unlabelled texts to retrieve from. Empty ones are left out, with a warning.
+        """
         texts, unlabelled = as_texts(texts, "texts"), _as_corpus(corpus, "corpus")
         names, classes = _as_classes(labels, len(texts))
         seed = check_count(self.random_state, "random_state", minimum=0)
@@ -176,13 +208,27 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return self
 
     def add_documents(self, texts: Any) -> Self:
-        """Add unlabelled texts to retrieve from, with no retraining. They are numbered on from the corpus."""
+        """Add texts to retrieve from, with no retraining.
+
+        Parameters
+        ----------
+        texts : list of str
+            Unlabelled texts. They are numbered on from the corpus.
+        """
         check_is_fitted(self)
         self.model_.use(Corpus.of(_as_corpus(texts, "texts"), self.vectors_of_, after=self.model_.corpus))
         return self
 
     def evidence(self, texts: Any, documents: Array | None = None) -> Iterator[Evidence]:
-        """The evidence as arrays, some texts at a time. `documents`, rows of the corpus, replace the retrieved ones."""
+        """The evidence as arrays, some texts at a time.
+
+        Parameters
+        ----------
+        texts : list of str
+            The texts to classify.
+        documents : array of shape (texts, k), optional
+            Rows of the corpus to read in place of the retrieved ones.
+        """
         check_is_fitted(self)
         texts = as_texts(texts, "texts")
         step = int(np.clip(2**23 // (max(self.model_.k, 1) * len(self.classes_)), 16, 2048))
@@ -192,19 +238,38 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             yield self.model_.evidence(texts[part], None if documents is None else documents[part])
 
     def predict_proba(self, texts: Any) -> Array:
-        """p(y | x), shape (texts, classes), in the order of `classes_`."""
+        """p(y | x), shape (texts, classes), in the order of `classes_`.
+
+        Parameters
+        ----------
+        texts : list of str
+            The texts to classify.
+        """
         return np.concatenate([part.marginal for part in self.evidence(texts)])
 
     def predict(self, texts: Any) -> Array:
-        """The most probable class of each text."""
+        """The most probable class of each text.
+
+        Parameters
+        ----------
+        texts : list of str
+            The texts to classify.
+        """
         best = self.predict_proba(texts).argmax(axis=1)
         return np.asarray(self.classes_[best])
 
     def explain(self, texts: Any, *, top: int | None = None) -> pd.DataFrame:
-        """One row for each text and document, nearest first; with `top`, only so many documents a text.
+        """One row for each text and document, nearest first.
 
         `source` and `row` say where the document was given. The columns `p(CLASS)` are p(y | x, z); weighted by
         `weight` they sum to `predict_proba`. `contribution` is the document's part of the `confidence`.
+
+        Parameters
+        ----------
+        texts : list of str
+            The texts to classify.
+        top : int, optional
+            Show only so many documents a text. By default all.
         """
         top = None if top is None else check_count(top, "top")
         tables, done = [], 0
@@ -238,7 +303,13 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return pd.concat([table, pd.DataFrame(read, columns=[f"p({name})" for name in self.classes_])], axis=1)
 
     def save(self, folder: Path | str) -> None:
-        """Write `folder/classifier.npz`, with no pickle. It holds the corpus's texts, and names the encoder."""
+        """Write `folder/classifier.npz`, with no pickle. It holds the corpus's texts, and names the encoder.
+
+        Parameters
+        ----------
+        folder : str or Path
+            It is made if need be.
+        """
         check_is_fitted(self)
         corpus, parameters = self.model_.corpus, self._fitted_with | {"device": None}
         for name in ("encoder", "reader"):
@@ -266,7 +337,15 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     @classmethod
     def load(cls, folder: Path | str, **changes: Any) -> Self:
-        """Read what `save` wrote. `changes` may set `device`, `cache`, `progress`, or a moved model's new place."""
+        """Read what `save` wrote.
+
+        Parameters
+        ----------
+        folder : str or Path
+            The folder that was saved to.
+        changes : keywords
+            New values of `device`, `cache` or `progress`, or the new place of a moved `encoder` or `reader`.
+        """
         for name in changes:
             check_choice(name, "setting to change", ("encoder", "reader", "device", "cache", "progress"))
         with load_arrays(Path(folder, CLASSIFIER_FILE), kind=_FORMAT, version=_VERSION) as (arrays, settings):

@@ -18,9 +18,9 @@ from scipy.special import softmax
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from ..data.checks import Array
-from ..hubs.catalogue import as_reduction
-from ..hubs.reduction import Space, State
-from ..index.fitted import Fitted
+from ..hubs.reduction import State
+from ..hubs.space import Space
+from ..index.core import Index, find, index_of
 from ..runtime.files import json_array
 from ..runtime.work import slices
 from ..search.backend import Backend
@@ -42,6 +42,9 @@ def terms(text: str) -> list[str]:
     return _WORD.findall(text) + ([] if text.isascii() else _PAIR.findall(text))
 
 
+_MAX_WORDS, _MAX_WORD_WEIGHTS = 2**17, 2**25  # the second over all classes
+
+
 def _word_counter(**settings: Any) -> TfidfVectorizer:
     return TfidfVectorizer(analyzer=terms, sublinear_tf=True, dtype=np.float32, **settings)
 
@@ -51,22 +54,22 @@ class KernelModel:
     """The default classifier on `corpus`, which `vectors_of` has embedded. It retrieves `k` documents, or none."""
 
     def __init__(self, vectors_of: TextVectors, corpus: Corpus, *, k: int, reduction: str | None) -> None:
-        self.vectors_of, self.corpus, self.k, self.reduction = vectors_of, corpus, k, as_reduction(reduction)
+        self.vectors_of, self.corpus, self.k, self.reduction = vectors_of, corpus, k, reduction
 
     def _centred(self, vectors: Array) -> Array:
         return unit(vectors - self.centre)
 
-    def _index(self, corpus: Corpus, state: State | None = None) -> tuple[Array, Fitted]:
+    def _index(self, corpus: Corpus, states: list[State] | None = None) -> tuple[Array, Index]:
         vectors = self._centred(corpus.vectors)
         backend = Backend("cpu" if self.vectors_of.device == "cpu" else None)  # a GPU serves large searches only
-        return vectors, Fitted(Space(vectors, "cosine", backend=backend), self.reduction, state)
+        return vectors, index_of(Space(vectors, "cosine", backend=backend), self.reduction, states)
 
     def fit(self, texts: Sequence[str], classes: Array, *, seed: int, progress: bool = True) -> None:
         """Learn the `classes` of `texts`, which are all in the corpus."""
         total = self.corpus.vectors.sum(axis=0, dtype=np.float64).astype(np.float32)
         self.centre = total / np.float32(len(self.corpus) + 1)  # just short of the mean, so that no row becomes 0
         self.vectors, self.index = self._index(self.corpus)
-        self.counter = _word_counter(max_features=min(2**17, 2**25 // (int(classes.max()) + 1)))
+        self.counter = _word_counter(max_features=min(_MAX_WORDS, _MAX_WORD_WEIGHTS // (int(classes.max()) + 1)))
         words = csr_array(self.counter.fit_transform(self.corpus.texts))
         profiles, retrieved = _second_hop(self.index, self.vectors, 0, self.k)
         features = Features(self.vectors, words, profiles, retrieved)
@@ -120,7 +123,7 @@ class KernelModel:
             "vocabulary": vocabulary,
             "idf": self.counter.idf_,
         }
-        return arrays | vars(self.reader) | {f"state_{name}": array for name, array in self.index.state.items()}
+        return arrays | vars(self.reader) | {f"state_{name}": array for name, array in self.index.fix.last[1].items()}
 
     def restore(self, arrays: dict[str, Array]) -> None:
         """Take over what `arrays` gave."""
@@ -129,23 +132,26 @@ class KernelModel:
         self.counter = _word_counter(vocabulary=json.loads(arrays["vocabulary"].tobytes()))
         self.counter.idf_ = arrays["idf"]
         state = {name.removeprefix("state_"): array for name, array in arrays.items() if name.startswith("state_")}
-        self.vectors, self.index = self._index(self.corpus, state)
+        self.vectors, self.index = self._index(self.corpus, [state] if self.reduction else [])
+
+
+_PAIRS_AT_ONCE = 2**10
 
 
 def _cosines(queries: Array, vectors: Array, documents: Array) -> Array:
-    parts = slices(len(queries), max(1, 2**10 // documents.shape[1]))
+    parts = slices(len(queries), max(1, _PAIRS_AT_ONCE // documents.shape[1]))
     cosines = [np.vecdot(queries[part, None], vectors[documents[part]]) for part in parts]
     return np.concatenate(cosines, dtype=np.float64)
 
 
-def _nearest(index: Fitted, vectors: Array, queries: Array, k: int, own: Array) -> tuple[Array, Array]:
-    documents = index.search(queries, k, own).items
+def _nearest(index: Index, vectors: Array, queries: Array, k: int, own: Array) -> tuple[Array, Array]:
+    documents = find(index, queries, k, own=own).indices
     similarities = _cosines(queries, vectors, documents)
     order = np.argsort(-similarities, axis=1, kind="stable")
     return np.take_along_axis(documents, order, axis=1), np.take_along_axis(similarities, order, axis=1)
 
 
-def _second_hop(index: Fitted, vectors: Array, first: int, k: int) -> tuple[Array, Any]:
+def _second_hop(index: Index, vectors: Array, first: int, k: int) -> tuple[Array, Any]:
     """The profiles of the documents from `first` on, and the weights that they give to all documents."""
     shape = len(vectors) - first, len(vectors)
     if not k:

@@ -16,9 +16,9 @@ import numpy as np
 
 from ..data.checks import Array
 from ..data.download import data_home
+from ..encoders.embedding import embed
 from ..encoders.fingerprint import encoder_fingerprint
 from ..encoders.pretrained import PretrainedEncoder
-from ..encoders.training import embed
 from ..runtime.work import progress_bar, slices
 
 # %% auto #0

@@ -15,7 +15,9 @@ from ..data.checks import Array, is_sparse, squared_norms
 from ..runtime.work import progress_bar, slices
 from .exact import ExactSearch
 from .int8 import INSTRUCTIONS
+from .neighbors import Neighbors
 from .score import Best, Rows, Score
+from .searcher import as_neighbors
 from .tiled import TiledSearch
 
 # %% auto #0
@@ -61,32 +63,36 @@ _FEWEST_QUERIES, _SMALLEST_GALLERY = 2000, 10_000
 _LARGEST_SHARE = 1 / 4  # of the gallery that is worth visiting cell by cell
 
 
-class ApproximateSearch(ExactSearch):
-    """A search that finds about the share `target` of the true neighbours. `recall` is measured on each batch."""
+class ApproximateSearch:
+    """A search that finds about the share `target` of the true neighbours. The recall is measured on each batch."""
 
     def __init__(self, gallery: Rows, *scores: Score, target: float, device: str | None = None) -> None:
         if is_sparse(gallery.vectors):
             raise ValueError("The approximate search takes dense vectors only. Leave it out for a sparse gallery.")
-        super().__init__(gallery, *scores, device=device)
-        self.target = target
+        self.gallery, self.scores, self.target = gallery, scores, target
+        self._exact = ExactSearch(gallery, *scores, device=device)
         self._cells: _Cells | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_cells": None}
+        return vars(self) | {"_cells": None}
 
-    def _search(self, queries: Rows, ks: Sequence[int], own: Array) -> list[Best]:
-        self.recall = 1.0
+    def search(self, queries: Rows, ks: Sequence[int], own: Array) -> list[Neighbors]:
+        found, recall = self._search_cells(queries, ks, own) or (self._exact.lists(queries, ks, own), 1.0)
+        return as_neighbors(found, self.gallery, recall)
+
+    def _search_cells(self, queries: Rows, ks: Sequence[int], own: Array) -> tuple[list[Best], float] | None:
+        """The lists and their recall; None where the exact search would be as fast."""
         if len(queries) < _FEWEST_QUERIES or len(self.gallery) < _SMALLEST_GALLERY or self.target == 1:
-            return super()._search(queries, ks, own)
+            return None
         sample = np.random.default_rng(0).choice(len(queries), 2 * _SAMPLE, replace=False)
-        truth = super()._search(queries.subset(sample), ks[:1], own[sample])[0]
+        truth = self._exact.lists(queries.subset(sample), ks[:1], own[sample])[0]
         cells = self._cells = self._cells or _Cells(self.gallery, self.scores[0], float(np.median(truth.scores[:, -1])))
         order = cells.nearest(queries.subset(sample[:_SAMPLE]), cells.count)
         needed = np.take_along_axis(order.argsort(axis=1), cells.cell_of[truth.items[:_SAMPLE]], axis=1)
         visits = int(np.quantile(needed, self.target, method="higher")) + 1
         sizes = np.bincount(cells.cell_of, minlength=cells.count)
         if sizes[order[:, :visits]].sum(axis=1).mean() > _LARGEST_SHARE * len(self.gallery):
-            return super()._search(queries, ks, own)
+            return None
 
         found = [Best.unfilled(len(queries), k) for k in ks]
         for part in slices(len(queries), 2**23 // visits):
@@ -99,11 +105,10 @@ class ApproximateSearch(ExactSearch):
                     for some in slices(len(places) if len(members) else 0, max(1, 2**22 // len(cells.centre))):
                         self._visit(members, queries, part.start + places[some] // chosen.shape[1], own, found)
         if len(short := np.flatnonzero(np.any([best.items[:, -1] < 0 for best in found], axis=0))):
-            for best, exact in zip(found, super()._search(queries.subset(short), ks, own[short]), strict=True):
+            for best, exact in zip(found, self._exact.lists(queries.subset(short), ks, own[short]), strict=True):
                 best.scores[short], best.items[short] = exact
         # By score, so that either of two tied items counts.
-        self.recall = float((found[0].scores[sample[_SAMPLE:]] <= truth.scores[_SAMPLE:, -1:]).mean())
-        return found
+        return found, float((found[0].scores[sample[_SAMPLE:]] <= truth.scores[_SAMPLE:, -1:]).mean())
 
     def _visit(self, members: Array, queries: Rows, rows: Array, own: Array, found: list[Best]) -> None:
         """Improve the lists of the queries at `rows` with the items of one cell."""

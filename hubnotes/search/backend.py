@@ -8,9 +8,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..data.checks import check_device, check_positive
+from ..data.checks import METRICS, check_device, check_positive
 from .exact import ExactSearch
+from .given import GivenSearch
 from .score import Rows, Score
+from .searcher import Searcher
 
 # %% auto #0
 __all__ = ["Backend"]
@@ -38,7 +40,14 @@ class Backend:
         """The same, but never approximate."""
         return replace(self, approximate=False)
 
-    def __call__(self, gallery: Rows, *scores: Score) -> ExactSearch:
+    def __call__(self, gallery: Rows, *scores: Score) -> Searcher:
+        if scores[0].metric not in METRICS:
+            if self.approximate or self.scheduler is not None or self.device not in (None, "cpu"):
+                raise ValueError(
+                    "Given distances are searched exactly, on this machine's processor. Leave out approximate, "
+                    "scheduler and device."
+                )
+            return GivenSearch(gallery, *scores)
         device = self.device and str(self.device)
         if self.scheduler is not None:
             from hubnotes.search.sharded import ShardedSearch

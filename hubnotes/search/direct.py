@@ -14,7 +14,7 @@ from ..runtime.work import Result, even_slices, map_threads, slices
 from .score import COSINE_NOISE, Best, Rows, Score, round_score
 
 # %% auto #0
-__all__ = ["direct_search", "map_base_rows"]
+__all__ = ["direct_search", "keep_best", "map_base_rows"]
 
 # %% ../../nbs/api/search/direct.ipynb #5d96fd84
 _TILE = 2**20  # numbers that one step may hold, which keeps memory flat
@@ -114,7 +114,7 @@ def map_base_rows(
 
 
 # %% ../../nbs/api/search/direct.ipynb #b1226e23
-def _keep_best(best: Best, query: Array, scores: Array, items: Array) -> Best:
+def keep_best(best: Best, query: Array, scores: Array, items: Array) -> Best:
     """Merge scored (query, item) pairs into each query's best; ties to the lower index."""
     count, k = best.scores.shape
     query = np.concatenate([np.repeat(np.arange(count), k), query])
@@ -161,7 +161,7 @@ def direct_search(gallery: Rows, score: Score, queries: Rows, k: int, own: Array
             base = np.empty(len(items))
             for pairs in slices(len(items), _rows_per_tile(gallery.vectors) // (1 if sparse else 32) + 1):
                 base[pairs] = _paired_base(block[query[pairs]], gallery.weighted(items[pairs]), score.metric)
-            best = _keep_best(best, query, round_score(base * score.scale[items] + score.offset[items]), items)
+            best = keep_best(best, query, round_score(base * score.scale[items] + score.offset[items]), items)
         return best
 
     found = map_threads(search, blocks, label="searching")

@@ -17,7 +17,9 @@ import numpy as np
 
 from ..data.checks import Array, is_sparse
 from .direct import direct_search
+from .neighbors import Neighbors
 from .score import Best, Rows, Score
+from .searcher import as_neighbors
 
 if TYPE_CHECKING:
     from hubnotes.search.tiled import TiledSearch
@@ -56,7 +58,6 @@ class ExactSearch:
     """Searches `gallery` under one score, or under two of one metric. `path` forces a path."""
 
     _process_work = 0
-    recall: float | None = None  # measured by an approximate search
 
     def __init__(
         self, gallery: Rows, *scores: Score, device: str | None = None, path: SearchPath | None = None
@@ -69,17 +70,13 @@ class ExactSearch:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_tiled": None}  # the codes are laid out for this processor
 
-    def search(self, queries: Rows, k: int, own: Array | None = None) -> Best:
-        """The k best items of each query under the first score. Query i never gets item `own[i]`."""
-        return self.search_each(queries, [k], own)[0]
+    def search(self, queries: Rows, ks: Sequence[int], own: Array) -> list[Neighbors]:
+        return as_neighbors(self.lists(queries, ks, own), self.gallery)
 
-    def search_each(self, queries: Rows, ks: Sequence[int], own: Array | None = None) -> list[Best]:
-        """The `ks[i]` best items under score i."""
+    def lists(self, queries: Rows, ks: Sequence[int], own: Array) -> list[Best]:
+        """As `search`, for the searchers that build on this one."""
         if not len(queries):
             return [Best.unfilled(0, k) for k in ks]
-        return self._search(queries, ks, np.full(len(queries), -1) if own is None else own)
-
-    def _search(self, queries: Rows, ks: Sequence[int], own: Array) -> list[Best]:
         path = self.path or self._choose_path(len(queries))
         if path == "gpu" and self.path is None and self.device is None:
             try:
@@ -87,14 +84,14 @@ class ExactSearch:
             except Exception as error:  # whatever went wrong there, the processor gives the answer
                 warnings.warn(f"The search on the GPU failed, so the processor takes over: {error}", stacklevel=2)
                 self._defeated.add("gpu")
-            return self._search(queries, ks, own)
+            return self.lists(queries, ks, own)
         if path in ("direct", "gpu"):
             return self._search_in_turn(queries, ks, own, path)
         if self.path is None and self._tiled_queries == 0 and len(queries) >= 16 * _PROBE and len(self.gallery) > 4000:
             probe = _probe_rows(len(queries))
             self._search_tiles(queries.subset(probe), ks[:1], own[probe], path)
             if path in self._defeated:
-                return self._search(queries, ks, own)
+                return self.lists(queries, ks, own)
         found = self._search_tiles(queries, ks, own, path)
         self._tiled_queries += len(queries)
         return found

@@ -5,6 +5,7 @@
 # %% ../../nbs/api/search/neighbors.ipynb #717682af
 from __future__ import annotations
 
+import copy
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -37,11 +38,24 @@ def _as_indices(value: Any, n_gallery: int) -> Array:
 
 
 class Neighbors:
-    """`indices` and `distances` of shape (queries, k), nearest first, over a gallery of `n_gallery` rows.
+    """The neighbours of some queries, nearest first. Wrap another index's result in one to measure it.
 
-    `ids` are the neighbours under the names in `gallery_ids`; without names they are the indices.
-    `leave_one_out` says that query i is gallery row i. `recall` is the measured share of the true neighbours after an
-    approximate search, else None. `n_tied` counts the queries whose last place was drawn by lot, if ties were shared.
+    Parameters
+    ----------
+    indices : array-like of shape (m, k)
+        Row numbers in the gallery.
+    distances : array-like of shape (m, k), optional
+        Their distances.
+    n_gallery : int
+        How many rows the gallery has.
+    gallery_ids : array of shape (n_gallery,), optional
+        The names that `ids` gives the rows.
+    leave_one_out : bool, default False
+        Whether query i is gallery row i.
+    recall : float, optional
+        After an approximate search, the measured share of the true neighbours.
+    n_tied : int, optional
+        If ties were shared, how many queries had their last place drawn by lot.
     """
 
     def __init__(
@@ -63,6 +77,14 @@ class Neighbors:
         if self.distances is not None and self.distances.shape != self.indices.shape:
             raise ValueError(f"distances has shape {self.distances.shape}, but indices has {self.indices.shape}.")
 
+    @classmethod
+    def unchecked(cls, indices: Array, distances: Array, n_gallery: int, recall: float | None = None) -> Neighbors:
+        """The result of one of our own searches, which needs no checking."""
+        found = cls.__new__(cls)
+        found.indices, found.distances, found.n_gallery, found.recall = indices, distances, n_gallery, recall
+        found.gallery_ids, found.leave_one_out, found.n_tied = None, False, None
+        return found
+
     def __len__(self) -> int:
         return len(self.indices)
 
@@ -77,18 +99,18 @@ class Neighbors:
         return self.indices if self.gallery_ids is None else self.gallery_ids[self.indices]
 
     def nearest(self, k: int) -> Neighbors:
-        """Only the first `k` neighbours of each query."""
+        """Only the first `k` neighbours of each query.
+
+        Parameters
+        ----------
+        k : int
+            How many to keep.
+        """
         if check_count(k, "k") > self.k:
             raise ValueError(f"k is {k}, but only {self.k} neighbours were searched for. Search with a larger k.")
-        distances = None if self.distances is None else self.distances[:, :k]
-        return Neighbors(
-            self.indices[:, :k],
-            distances,
-            n_gallery=self.n_gallery,
-            gallery_ids=self.gallery_ids,
-            leave_one_out=self.leave_one_out,
-            recall=self.recall,
-        )
+        fewer = copy.copy(self)
+        fewer.indices, fewer.distances = self.indices[:, :k], None if self.distances is None else self.distances[:, :k]
+        return fewer
 
     def to_frame(self) -> pd.DataFrame:
         """One row for each query and rank."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..data.checks import Array, Metric, Vectors, dense_rows, is_sparse, squared_norms
+from ..data.checks import PRECOMPUTED, Array, Metric, Vectors, dense_rows, is_sparse, squared_norms
 from ..runtime.work import map_threads, slices
 
 # %% auto #0
@@ -42,7 +42,7 @@ class Score:
 
 
 class Best(NamedTuple):
-    """Each query's best scores and the items that have them, shape (queries, k), best first."""
+    """The kernels' working lists: each query's best scores and their items so far, shape (queries, k), best first."""
 
     scores: Array
     items: Array
@@ -74,10 +74,13 @@ class Rows:
 
     vectors: Vectors
     weights: Array
+    places: Array | None = None  # under "precomputed": the column that holds the distances to each of these rows
 
     @classmethod
     def of(cls, vectors: Vectors, metric: Metric, name: str) -> Rows:
         """Weigh `vectors` for `metric`."""
+        if metric == PRECOMPUTED:
+            return cls(vectors, np.ones(len(vectors)), np.arange(len(vectors)))
         if metric != "cosine":
             return cls(vectors, np.ones(vectors.shape[0]))
         if not (lengths := lengths_of(vectors)).all():
@@ -93,7 +96,7 @@ class Rows:
 
     def subset(self, rows: Any) -> Rows:
         """Some of the rows."""
-        return Rows(self.vectors[rows], self.weights[rows])
+        return Rows(self.vectors[rows], self.weights[rows], None if self.places is None else self.places[rows])
 
     def dense(self, rows: Any) -> Array:
         """Some weighted rows, as a dense float64 array."""

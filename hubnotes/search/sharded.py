@@ -5,6 +5,7 @@
 # %% ../../nbs/api/search/sharded.ipynb #c8a25c74
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import product
 from typing import Any
@@ -13,7 +14,9 @@ from ..data.checks import Array, is_sparse
 from ..runtime.cluster import connect, map_cluster
 from ..runtime.work import even_slices, progress_bar
 from .exact import ExactSearch
+from .neighbors import Neighbors
 from .score import Best, Rows, Score
+from .searcher import as_neighbors
 
 # %% auto #0
 __all__ = ["SHARD", "ShardedSearch"]
@@ -24,7 +27,7 @@ SHARD = 2**24  # numbers: 64 MB of float32, which take a worker far longer to se
 
 def _search_shard(task: tuple[ExactSearch, Rows, Sequence[int], Array]) -> list[Best]:
     searcher, queries, ks, own = task
-    return searcher.search_each(queries, ks, own)
+    return searcher.lists(queries, ks, own)
 
 
 def _rows_per_shard(rows: Rows) -> int:
@@ -33,14 +36,13 @@ def _rows_per_shard(rows: Rows) -> int:
     )
 
 
-class ShardedSearch(ExactSearch):
-    """An `ExactSearch` that runs on the workers of a Dask `scheduler`. `device` is theirs."""
+class ShardedSearch:
+    """An exact search that runs on the workers of a Dask `scheduler`. `device` is theirs."""
 
     def __init__(self, gallery: Rows, *scores: Score, scheduler: Any, device: str | None = None) -> None:
-        super().__init__(gallery, *scores, device=device)
-        self.scheduler = scheduler
+        self.gallery, self.scores, self.scheduler, self.device = gallery, scores, scheduler, device
 
-    def _search(self, queries: Rows, ks: Sequence[int], own: Array) -> list[Best]:
+    def search(self, queries: Rows, ks: Sequence[int], own: Array) -> list[Neighbors]:
         found = [Best.unfilled(len(queries), k) for k in ks]
 
         def task(pair: tuple[slice, slice]) -> tuple[ExactSearch, Rows, Sequence[int], Array]:
@@ -54,7 +56,7 @@ class ShardedSearch(ExactSearch):
             )
 
         with connect(self.scheduler) as client:
-            size = min(_rows_per_shard(self.gallery), -(-len(self.gallery) // max(1, len(client.nthreads()))))
+            size = min(_rows_per_shard(self.gallery), math.ceil(len(self.gallery) / max(1, len(client.nthreads()))))
             pairs = list(
                 product(
                     even_slices(len(self.gallery), size, at_least=max(ks) + 1),
@@ -67,4 +69,4 @@ class ShardedSearch(ExactSearch):
                 for best, new in zip(found, result, strict=True):
                     so_far = Best(best.scores[rows], best.items[rows])
                     best.scores[rows], best.items[rows] = so_far.merged(Best(new.scores, new.items + items.start))
-        return found
+        return as_neighbors(found, self.gallery)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..data.checks import Array, Vectors, is_sparse
 from ..runtime.work import slices
-from .score import Best
+from .neighbors import Neighbors
 
 # %% auto #0
 __all__ = ["first_copy", "share_ties"]
@@ -39,20 +39,20 @@ _DEEPER = 4  # times, with each round
 _SCORES_AT_ONCE = 2**20
 
 
-def _draw_lots(found: Best, k: int, rng: np.random.Generator) -> Array:
+def _draw_lots(found: Neighbors, k: int, rng: np.random.Generator) -> Array:
     """The first k items of each list, with equal scores in random order."""
-    items, tied = found.items[:, :k].copy(), (np.diff(found.scores) == 0).any(axis=1)
-    order = np.lexsort((rng.random(found.scores[tied].shape), found.scores[tied]))[:, :k]
-    items[tied] = np.take_along_axis(found.items[tied], order, axis=1)
+    items, tied = found.indices[:, :k].copy(), (np.diff(found.distances) == 0).any(axis=1)
+    order = np.lexsort((rng.random(found.distances[tied].shape), found.distances[tied]))[:, :k]
+    items[tied] = np.take_along_axis(found.indices[tied], order, axis=1)
     return items
 
 
-def _draw_among_copies(found: Best, items: Array, groups: Array, own: Array, rng: np.random.Generator) -> Array:
+def _draw_among_copies(found: Neighbors, items: Array, groups: Array, own: Array, rng: np.random.Generator) -> Array:
     """Where a list ends among many copies of one row, fill its `items` from them all. Returns which lists those are."""
-    last, in_tie = groups[found.items[:, -1]], found.scores == found.scores[:, [items.shape[1] - 1]]
-    drawn: Array = (np.bincount(groups)[last] > _MANY_COPIES) & ((groups[found.items] == last[:, None]) == in_tie).all(
-        axis=1
-    )
+    last, in_tie = groups[found.indices[:, -1]], found.distances == found.distances[:, [items.shape[1] - 1]]
+    drawn: Array = (np.bincount(groups)[last] > _MANY_COPIES) & (
+        (groups[found.indices] == last[:, None]) == in_tie
+    ).all(axis=1)
     for group in np.unique(last[drawn]):
         copies = np.flatnonzero(groups == group)
         for query in np.flatnonzero(drawn & (last == group)):
@@ -63,25 +63,26 @@ def _draw_among_copies(found: Best, items: Array, groups: Array, own: Array, rng
 
 
 def share_ties(
-    first: Best, search: Callable[[Array, int], Best], k: int, gallery: Vectors, own: Array, seed: int = 0
-) -> tuple[Best, int]:
-    """Each query's k nearest with ties drawn by lot, and how many queries had a tie for the last place.
+    first: Neighbors, search: Callable[[Array, int], Neighbors], k: int, gallery: Vectors, own: Array, seed: int = 0
+) -> Neighbors:
+    """Each query's k nearest, with ties drawn by lot.
 
     `first` holds k + 1 neighbours, if there are so many. `search(rows, depth)` gives more for some of the queries.
     """
     rng, available, groups = np.random.default_rng(seed), gallery.shape[0] - int((own >= 0).any()), None
-    best, depth = Best(first.scores[:, :k], _draw_lots(first, k, rng)), first.items.shape[1]
-    unsettled = np.flatnonzero((first.scores[:, k - 1] == first.scores[:, -1]) & (depth > k))
-    n_tied = len(unsettled)
+    best, depth = first.nearest(k), first.k
+    best.indices = _draw_lots(first, k, rng)
+    unsettled = np.flatnonzero((first.distances[:, k - 1] == first.distances[:, -1]) & (depth > k))
+    best.n_tied = len(unsettled)
     while len(unsettled) and depth < available:
         depth, goes_on = min(_DEEPER * depth, available), []
         for rows in (unsettled[part] for part in slices(len(unsettled), max(1, _SCORES_AT_ONCE // depth))):
             found = search(rows, depth)
-            items, is_open = _draw_lots(found, k, rng), found.scores[:, k - 1] == found.scores[:, -1]
+            items, is_open = _draw_lots(found, k, rng), found.distances[:, k - 1] == found.distances[:, -1]
             if is_open.any():
                 groups = first_copy(gallery) if groups is None else groups
                 is_open &= ~_draw_among_copies(found, items, groups, own[rows], rng)
-            best.scores[rows], best.items[rows] = found.scores[:, :k], items
+            best.distances[rows], best.indices[rows] = found.distances[:, :k], items
             goes_on.append(rows[is_open])
         unsettled = np.concatenate(goes_on)
-    return best, n_tied
+    return best
