@@ -9,8 +9,9 @@ import numpy as np
 from common import report, timed
 
 import hubnotes as hn
-from hubnotes.experiments.classifiers import Run, tasks
+from hubnotes.experiments.classifiers import runs
 from hubnotes.experiments.profiles import read_settings
+from hubnotes.experiments.retrieval import draw
 
 
 def embedding():
@@ -34,11 +35,11 @@ def embedding():
 def fit_and_predict(model):
     """On the `cpu` profile's small BERT and the whole corpus, with no cached vectors."""
     settings = read_settings("retrieval", "cpu")
-    run = Run(task := tasks(settings)[0], settings, model, n_labelled=1600, size="all", seed=0)
+    run = runs(settings, **{model: ["all"]})[0]
     classifier = hn.RetrievalClassifier(**run.parameters | {"encoder": settings.retriever}, cache=False)
-    labelled, corpus = np.split(run.rows, [1600])
-    fitting, _ = timed(lambda: classifier.fit(task.texts[labelled], task.classes[labelled], corpus=task.texts[corpus]))
-    predicting, accuracy = timed(lambda: classifier.score(task.texts[task.test], task.classes[task.test]))
+    labelled, corpus = draw(run.pool, run.n_labelled, run.n_corpus, run.seed)
+    fitting, _ = timed(lambda: classifier.fit(labelled.items, labelled.classes, corpus=corpus.items))
+    predicting, accuracy = timed(lambda: classifier.score(run.test.items, run.test.classes))
     return {"model": model, "fit seconds": fitting, "predict seconds": predicting, "accuracy": accuracy}
 
 

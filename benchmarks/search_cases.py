@@ -7,6 +7,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 import hubnotes as hn
 from hubnotes.data.public import load_glove, split_words
+from hubnotes.experiments.hubs import learn, split
 from hubnotes.experiments.profiles import read_settings
 from hubnotes.experiments.trainings import trainings
 from hubnotes.retrieval.classifier import DEFAULT_ENCODER
@@ -19,7 +20,7 @@ def shuffled(rows):
 
 def trained(loss, metric):
     settings = read_settings("hubs", "cpu", datasets="fashion_mnist", losses=loss, metrics=metric, seeds=0)
-    return shuffled(next(trainings(settings)).vectors())
+    return shuffled(next(trainings(settings, split, learn)).vectors())
 
 
 SPREADS = {"clusters too tight for int8": 0.03, "clusters too tight for float32": 0.003}

@@ -9,9 +9,10 @@ from PIL import Image
 import hubnotes as hn
 from hubnotes.cli.main import main
 from hubnotes.data.items import Items
-from hubnotes.hubs.reduction import Space
+from hubnotes.diagnosis.candidates import Candidate
+from hubnotes.diagnosis.decision import QUALITIES, compare
+from hubnotes.hubs.space import Space
 from hubnotes.report.files import audit_files
-from hubnotes.report.fixes import QUALITIES, Fix, compare
 
 FEW = ["centering", "csls", "nicdm"]
 
@@ -72,10 +73,10 @@ def test_a_fix_that_removes_the_hubs_but_costs_one_query_is_out():
     hubbed, even = (
         hn.Neighbors(rows[:, None], n_gallery=301) for rows in (np.zeros(300, dtype=int), np.arange(1, 301))
     )
-    found = {Fix("dot"): hubbed, Fix("cosine"): even}
+    found = {Candidate("dot"): hubbed, Candidate("cosine"): even}
     labelled, plain = Items(np.arange(301), np.arange(301), labels=labels), Items(np.arange(301), np.arange(301))
     assert compare(found, labelled, labelled.take(np.arange(300)), has_hubs=True)[1] is None
-    assert compare(found, plain, plain.take(np.arange(300)), has_hubs=True)[1] == Fix("cosine")
+    assert compare(found, plain, plain.take(np.arange(300)), has_hubs=True)[1] == Candidate("cosine")
 
 
 @pytest.mark.parametrize("with_queries", [True, False])

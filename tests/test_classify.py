@@ -2,7 +2,6 @@
 
 import csv
 import json
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -13,8 +12,9 @@ from test_files import read_texts
 
 import hubnotes as hn
 from hubnotes.cli.main import main
-from hubnotes.experiments.classifiers import ALONE, Run, tasks
+from hubnotes.experiments.classifiers import ALONE, runs
 from hubnotes.experiments.profiles import read_settings
+from hubnotes.experiments.retrieval import draw
 from hubnotes.retrieval.ratings import analyse_ratings, krippendorff_alpha, rating_pairs, read_sheets, write_sheet
 
 TINY = "google/bert_uncased_L-2_H-128_A-2"
@@ -165,14 +165,14 @@ def test_agreement_on_krippendorffs_own_example():
 
 
 def test_the_conditions_of_a_seed_share_their_labels_and_never_see_the_test_texts():
-    settings = read_settings("retrieval")
-    run = Run(task := tasks(settings)[0], settings, "default", 18, "all", seed=0)
-    assert sorted([*run.rows, *task.test]) == list(range(len(NEWS)))
-    assert [replace(run, size=size).rows.tolist() for size in (ALONE, 3)] == [
-        run.rows[:18].tolist(),
-        run.rows[:72].tolist(),
-    ]
-    assert set(run.rows[:18]) != set(replace(run, seed=1).rows[:18])
+    alone, some, whole, other_seed, *_ = runs(read_settings("retrieval"), default=[ALONE, 3, "all"])
+
+    def rows(run):
+        return [row for part in draw(run.pool, run.n_labelled, run.n_corpus, run.seed) for row in part.rows]
+
+    assert sorted([*rows(whole), *whole.test.rows]) == list(range(len(NEWS)))
+    assert [rows(alone), rows(some)] == [rows(whole)[:18], rows(whole)[:72]]
+    assert set(rows(alone)) != set(rows(other_seed))
 
 
 def test_the_papers_profile_has_the_papers_models():
@@ -190,6 +190,7 @@ def test_the_experiments_run(name, files):
     assert main(["run", name, "-p", "seeds", "0", "-p", "default_encoder", TINY, *paper]) == 0
     results = pd.read_csv(f"runs/{name}/results.csv")
     assert results["accuracy"].between(0, 1).all() and len(results) >= 6
+    assert (files / f"runs/{name}/table.tex").exists() and (files / f"runs/{name}/{name}-figure-1.pdf").exists()
     assert "image/png" in (files / f"runs/{name}/{name}.ipynb").read_text(encoding="utf-8")
 
 

@@ -13,9 +13,9 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 import hubnotes as hn
+from hubnotes.encoders.fingerprint import encoder_fingerprint
 from hubnotes.encoders.losses import TripletLoss
 from hubnotes.encoders.small_maps import SmallMapConv, positions_first
-from hubnotes.experiments.trainings import encoder_fingerprint
 
 PIXELS, DIGIT = load_digits(return_X_y=True)
 WORDS = [f"w{number}" for number in range(40)]
@@ -213,7 +213,7 @@ def test_images_in_any_layout_give_the_same_vectors():
         (lambda: hn.train(perceptron(), PIXELS, DIGIT[:5]), "labels has 5 entries.*1797"),
         (lambda: hn.train(perceptron(), PIXELS, DIGIT * 0), "one class"),
         (lambda: hn.train(perceptron(), PIXELS, DIGIT, loss="tripplet"), "Did you mean 'triplet'"),
-        (lambda: hn.train(perceptron(), PIXELS, DIGIT, margin=2), "no use under cross-entropy"),
+        (lambda: hn.train(perceptron(), PIXELS, DIGIT, margin=2), "no use under this loss"),
         (lambda: hn.train(perceptron(), PIXELS, DIGIT, epochs=0), "epochs must be at least 1"),
         (lambda: hn.train(perceptron(), PIXELS[:9], DIGIT[:9], loss="triplet"), "No batch held"),
         (lambda: hn.train(perceptron(), PIXELS, DIGIT, device="gpu"), "device must be"),

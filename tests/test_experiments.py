@@ -18,9 +18,8 @@ from torch import nn
 
 import hubnotes as hn
 from hubnotes.cli.main import main
-from hubnotes.experiments import trainings
+from hubnotes.experiments import hubs, trainings
 from hubnotes.experiments.profiles import PROFILES, Settings, read_settings
-from hubnotes.experiments.remedies import run_remedies
 from hubnotes.experiments.runner import experiments
 from hubnotes.experiments.study import run_grid, summarise
 
@@ -34,18 +33,18 @@ def settings(tmp_path):
 
 
 def key(settings):
-    return next(trainings.trainings(settings)).entry.key
+    return run_grid(settings)[0]["training"][0]
 
 
 def test_a_row_equals_the_measures_of_the_stored_vectors(settings):
     results, (cell,) = run_grid(settings)
     training, row = cell.training, results.iloc[0]
-    assert sorted([*training.gallery, *training.queries]) == list(range(400)) and len(training.queries) == 40
-    gallery, queries = training.vectors()[training.gallery], training.vectors()[training.queries]
-    predicted = hn.ExampleClassifier(metric="dot").fit(gallery, training.classes[training.gallery]).predict(queries)
-    correct, nearest = predicted == training.classes[training.queries], (queries @ gallery.T).argmax(axis=1)
+    assert sorted([*training.gallery.rows, *training.queries.rows]) == list(range(400)) and len(training.queries) == 40
+    gallery, queries = training.vectors()[training.gallery.rows], training.vectors()[training.queries.rows]
+    predicted = hn.ExampleClassifier(metric="dot").fit(gallery, training.gallery.classes).predict(queries)
+    correct, nearest = predicted == training.queries.classes, (queries @ gallery.T).argmax(axis=1)
     assert row["accuracy"] == correct.mean()
-    assert row["ist"] == (DIGIT[training.gallery][nearest] == DIGIT[training.queries])[correct].mean()
+    assert row["ist"] == (DIGIT[training.gallery.rows][nearest] == DIGIT[training.queries.rows])[correct].mean()
     assert (row["epochs"], row["n_gallery"], row["version"]) == (8, 360, hn.__version__)
 
 
@@ -53,10 +52,10 @@ def test_nothing_is_trained_twice_and_a_fresh_run_gives_the_same(settings, tmp_p
     first = run_grid(settings)[0]
     fresh = run_grid(replace(settings, store=str(tmp_path / "other")))[0]
     pd.testing.assert_frame_equal(first.drop(columns="seconds"), fresh.drop(columns="seconds"))
-    monkeypatch.setattr(trainings, "follow_plan", None)
+    monkeypatch.setattr(trainings._Job, "__call__", None)
     renamed = hn.make_dataset(PIXELS[:400], DIGIT[:400], name="renamed")
-    shared = run_grid(replace(settings, datasets=(renamed,), metrics=("cosine",), margin=3), gallery_shares=[0.5])[0]
-    assert shared["training"][0] == first["training"][0] and shared["n_gallery"][0] == 180
+    shared = run_grid(replace(settings, datasets=(renamed,), metrics=("cosine",), margin=3))[0]
+    assert shared["training"][0] == first["training"][0] and shared["metric"][0] == "cosine"
 
 
 @pytest.mark.filterwarnings("ignore::hubnotes.CollapseWarning")
@@ -95,24 +94,22 @@ def test_every_change_gives_another_key(settings):
 
 def test_real_main_classes_replace_the_merge(settings):
     dataset = hn.make_dataset(PIXELS[:400], DIGIT[:400] % 3, subclasses=DIGIT[:400])
-    training = next(trainings.trainings(replace(settings, datasets=(dataset,))))
-    assert (training.classes == DIGIT[:400] % 3).all() and training.facts["main_classes"] == "given"
+    training = next(trainings.trainings(replace(settings, datasets=(dataset,)), hubs.split, hubs.learn))
+    assert (training.gallery.classes == DIGIT[training.gallery.rows] % 3).all() and training.facts[
+        "main_classes"
+    ] == "given"
 
 
 def test_zero_vectors_are_measured_as_the_classifier_treats_them(settings):
     pixels = PIXELS[:400] * (np.arange(400) % 5 > 0)[:, None]
     changes = {"datasets": (hn.make_dataset(pixels, DIGIT[:400]),), "encoder": lambda: nn.Linear(64, 8, bias=False)}
     results, (cell,) = run_grid(replace(settings, metrics=("cosine",), **changes))
-    vectors, classes, gallery, queries = (
-        cell.training.vectors(),
-        cell.training.classes,
-        cell.gallery,
-        cell.training.queries,
+    vectors, gallery, queries = cell.training.vectors(), cell.training.gallery, cell.training.queries
+    expected = (
+        hn.ExampleClassifier().fit(vectors[gallery.rows], gallery.classes).score(vectors[queries.rows], queries.classes)
     )
-    expected = hn.ExampleClassifier().fit(vectors[gallery], classes[gallery]).score(vectors[queries], classes[queries])
-    assert results["accuracy"][0] == expected and results["zero_queries"][0] == (queries % 5 == 0).sum() > 0
-    assert not cell.hubness.counts[gallery % 5 == 0].any()
-    assert set(run_remedies(replace(settings, **changes))["zero_vectors"]) == {80}
+    assert results["accuracy"][0] == expected and results["zero_queries"][0] == (queries.rows % 5 == 0).sum() > 0
+    assert not cell.hubness.counts[gallery.rows % 5 == 0].any()
 
 
 def test_a_diverged_run_says_so_and_the_grid_goes_on(settings):
@@ -182,7 +179,8 @@ def test_each_experiment_runs_on_the_users_own_data(name, rows, pictures, tmp_pa
     assert "cross_entropy" in printed and printed.strip().endswith(str(folder / f"{name}.html"))
     results = pd.read_csv(folder / "results.csv")
     assert len(results) == rows and set(results["dataset"]) == {"'=$a^$"} and results["accuracy"].min() > 0.5
-    assert figures(folder / f"{name}.ipynb") == pictures
+    assert figures(folder / f"{name}.ipynb") == len(list(folder.glob("*.pdf"))) == pictures
+    assert "queries" in (folder / f"{name}.html").read_text().partition("The method")[2]
 
 
 def test_plain_papermill_runs_the_audit_and_refuses_a_misspelt_parameter(tmp_path):

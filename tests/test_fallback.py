@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import hubnotes as hn
-from hubnotes.encoders import training
+from hubnotes.encoders import embedding
 from hubnotes.runtime import devices
 from hubnotes.search import exact, gpu
 
@@ -67,7 +67,7 @@ def test_other_vectors_on_the_gpu_are_noticed():
             return torch.rand_like(batch)
 
     with pytest.raises(RuntimeError, match="other vectors"):
-        training._check_against_processor(Unsteady(), Unsteady().prepare(ROWS), torch.device("cpu"))
+        embedding._check_against_processor(Unsteady(), Unsteady().prepare(ROWS), torch.device("cpu"))
 
 
 def test_seeding_the_processor_leaves_cudnn_alone(monkeypatch):

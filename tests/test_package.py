@@ -1,4 +1,5 @@
 import ast
+import inspect
 import os
 import re
 import subprocess
@@ -13,6 +14,7 @@ LAYERS = [
     "cli",
     "experiments",
     "report",
+    "diagnosis",
     "retrieval",
     "explain",
     "encoders",
@@ -52,3 +54,31 @@ def test_the_lazy_names_are_the_typed_ones_and_all_load():
     tree = ast.parse((PACKAGE / "__init__.py").read_text(encoding="utf-8"))
     assert {node.asname for node in ast.walk(tree) if isinstance(node, ast.alias) and node.asname} == set(hn.__all__)
     assert all(getattr(hn, name).__name__ == name for name in hn.__all__)
+
+
+def public_callables():
+    for name in hn.__all__:
+        value = getattr(hn, name)
+        if not (
+            inspect.isclass(value)
+            and issubclass(value, Exception | hn.Hubness | hn.Encoder)
+            and "__init__" not in vars(value)
+        ):
+            yield name, value
+    for kind in (hn.Index, hn.ExampleClassifier, hn.RetrievalClassifier, hn.NeighborsTransformer):
+        methods = (name for name in vars(kind) if not name.startswith(("_", "set_")))
+        yield from (
+            (f"{kind.__name__}.{name}", getattr(kind, name)) for name in methods if callable(getattr(kind, name))
+        )
+
+
+def test_every_public_parameter_has_its_own_entry():
+    for name, value in public_callables():
+        for parameter in inspect.signature(value).parameters.values() if name != "Hubness" else ():
+            if parameter.name not in ("self", "args", "kwargs"):
+                entry = re.search(rf"^ *{parameter.name} : (.+)\n +\S", value.__doc__, flags=re.MULTILINE)
+                assert entry, (name, parameter.name)
+                assert parameter.default is parameter.empty or re.search("default|optional", entry[1]), (
+                    name,
+                    parameter.name,
+                )

@@ -12,7 +12,7 @@ from scipy.special import logsumexp
 
 import hubnotes as hn
 from hubnotes.hubs.catalogue import REDUCTIONS
-from hubnotes.hubs.reduction import Space, sample_rows
+from hubnotes.hubs.space import Space, sample_rows
 from hubnotes.search.exact import ExactSearch
 from hubnotes.search.int8 import INSTRUCTIONS
 

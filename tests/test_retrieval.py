@@ -16,6 +16,7 @@ from scipy.sparse import csr_array
 from scipy.special import softmax
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
+from sklearn.linear_model import Ridge
 from sklearn.model_selection import cross_val_score
 from transformers import AutoModel, AutoTokenizer
 
@@ -225,6 +226,38 @@ def test_a_rare_class_is_still_predicted():
     features = kernel_reader.Features(points, nothing[0], points, nothing[1])
     reader = kernel_reader.fit_reader(features, np.arange(200), classes[:200], seed=0)[0]
     assert reader.text_scores(points, features.words).argmax(axis=1)[classes == 1].mean() > 0.7
+
+
+def test_the_teacher_and_the_students_equal_their_dense_formulas():
+    rng, classes, rows = np.random.default_rng(0), np.array([0, 0, 0, 0, 0, 1, 1, 2]), np.arange(8)
+    vectors, profiles = (kernel_reader.unit(rng.normal(size=(40, 4))) for _ in range(2))
+    words, retrieved = rng.random((40, 6)) * (rng.random((40, 6)) < 0.5), softmax(rng.normal(size=(40, 40)), axis=1)
+    features = kernel_reader.Features(vectors, csr_array(words), profiles, csr_array(retrieved))
+    labelled, gains = kernel_reader.gather_labels(features, rows, classes, seed=0)
+    teacher = kernel_reader.fit_teacher(labelled, kernel_reader.Kernel(1, 0.3, 2, 0.1), gains)
+
+    targets, evidence = np.eye(3)[classes], kernel_reader.unit(retrieved @ profiles)[rows]
+    prior, gain = targets.mean(axis=0), np.sqrt(8 / 3 / np.bincount(classes))
+    on_text = np.exp(vectors @ vectors[rows].T - 1) + 0.3 * words @ words[rows].T
+    alpha = (
+        np.linalg.solve(on_text[rows] + 2 * np.exp(evidence @ evidence.T - 1) + 0.1 * np.eye(8), targets - prior) * gain
+    )
+    g, h = prior + on_text @ alpha, 2 * np.exp(profiles @ evidence.T - 1) @ alpha
+    np.testing.assert_allclose(teacher.text_scores(vectors, features.words), g, atol=1e-5)
+    np.testing.assert_allclose(teacher.document_scores(profiles), h, atol=1e-5)
+
+    guessed, weights = np.eye(3)[(g + retrieved @ h).argmax(axis=1)], np.full(40, 0.3)
+    guessed[rows], weights[rows], weights[[20, 21]] = targets, 1, 0
+    mean = np.average(guessed, axis=0, weights=weights)
+    students = kernel_reader.fit_students(
+        features, labelled, *kernel_reader.guess_labels(teacher, features, labelled, [20, 21]), gains
+    )
+    for student, inputs, penalty in zip(
+        students, (np.hstack([vectors, retrieved @ profiles]) / 2**0.5, words), (1, 0.5), strict=True
+    ):
+        ridge = Ridge(penalty, fit_intercept=False).fit(inputs, (guessed - mean) * gain, sample_weight=weights)
+        found = student.text_scores(vectors, features.words) + retrieved @ student.document_scores(profiles)
+        np.testing.assert_allclose(found, ridge.predict(inputs) + mean + (mean - prior) * (gain - 1), atol=1e-5)
 
 
 def test_the_mix_follows_the_true_gradient(monkeypatch):

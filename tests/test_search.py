@@ -45,8 +45,8 @@ def search(gallery, queries, metric, k, path, **score):
     rows = Rows.of(gallery, metric, "gallery")
     searcher = ExactSearch(rows, Score.of(metric, len(rows), **score), path=path)
     if queries is None:
-        return searcher.search(rows, k, np.arange(len(rows)))
-    return searcher.search(Rows.of(queries, metric, "queries"), k)
+        return searcher.lists(rows, [k], np.arange(len(rows)))[0]
+    return searcher.lists(Rows.of(queries, metric, "queries"), [k], np.full(len(queries), -1))[0]
 
 
 def base(queries, gallery, metric):

@@ -52,7 +52,7 @@ METRICS = ("euclidean", "cosine", "dot")
 PRECOMPUTED = "precomputed"
 
 
-# %% ../../nbs/api/data/checks.ipynb #5a539c5e
+# %% ../../nbs/api/data/checks.ipynb #0ec81379
 def check_choice(value: object, name: str, choices: Collection[str]) -> str:
     """Return `value` if it is one of `choices`; otherwise raise, suggesting the closest one."""
     if isinstance(value, str) and value in choices:
@@ -70,6 +70,7 @@ def some_of(values: Sequence[Any] | Array, noun: str = "", *, most: int = 6) -> 
     return f"{noun}{plural} {shown}{more}".strip()
 
 
+# %% ../../nbs/api/data/checks.ipynb #6c551ccd
 def check_metric(metric: object) -> Metric:
     """Return `metric` if it is one of `METRICS`, "precomputed" or a function."""
     return metric if callable(metric) else check_choice(metric, "metric", (*METRICS, PRECOMPUTED))
@@ -204,7 +205,7 @@ def as_vectors(value: Any, name: str, *, allow_empty: bool = False) -> Vectors:
     return vectors
 
 
-# %% ../../nbs/api/data/checks.ipynb #0c3a59a7
+# %% ../../nbs/api/data/checks.ipynb #b55f4e75
 def _is_missing(value: Any) -> bool:
     try:
         return value is None or bool(value != value)
@@ -251,6 +252,7 @@ def as_labels(value: Any, name: str, *, length: int | None = None, of: str = "ro
     return exact_array(labels.tolist()) if labels.dtype.kind == "O" else labels
 
 
+# %% ../../nbs/api/data/checks.ipynb #99ea5ed1
 def check_comparable(first: Array, second: Array, first_name: str, second_name: str) -> None:
     """Refuse texts on one side and numbers on the other: they would never be equal."""
     ours, theirs = first[:1].tolist(), second[:1].tolist()

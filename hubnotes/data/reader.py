@@ -57,7 +57,7 @@ def find_column(path: Path, columns: Sequence[str], names: Sequence[str], role: 
     return matches[0] if matches else None
 
 
-# %% ../../nbs/api/data/reader.ipynb #8c1f2e74
+# %% ../../nbs/api/data/reader.ipynb #ec8d69f3
 def label_key(label: str) -> str:
     """What two spellings of one label have in common."""
     plain = " ".join(unicodedata.normalize("NFKC", label).casefold().split()).removesuffix(".")
@@ -79,14 +79,12 @@ def _labels(table: Table, column: str) -> Array:
     return np.array([usual[label] for label in labels])
 
 
-def _id_list(cell: Any) -> list[Any]:
-    """A cell of relevant ids holds one id, a list, or ids separated by commas, semicolons or bars."""
-    if isinstance(cell, str):
-        cell = re.sub(r"(?<=[\d'])\s+(?=[\d'])", ",", cell) if cell.startswith("[") else cell  # as numpy prints one
-        return [each for part in re.split(r"[,;|]", cell.strip().strip("[]{}")) if (each := part.strip().strip("'\""))]
-    if isinstance(cell, dict):
-        return [each for each, grade in cell.items() if grade and grade > 0]
-    return [each for each in (cell if isinstance(cell, list | np.ndarray) else [cell]) if not pd.isna(each)]
+def _id_list(cell: Any) -> Any:
+    """A text of relevant ids separates them by commas, semicolons or bars. Any other cell stays as it is."""
+    if not isinstance(cell, str):
+        return cell
+    cell = re.sub(r"(?<=[\d'])\s+(?=[\d'])", ",", cell) if cell.startswith("[") else cell  # as numpy prints a list
+    return [each for part in re.split(r"[,;|]", cell.strip().strip("[]{}")) if (each := part.strip().strip("'\""))]
 
 
 # %% ../../nbs/api/data/reader.ipynb #12f38911
@@ -122,7 +120,7 @@ class Source:
         return some_of(rows if self.cells is None else self.cells.index[rows], "row")
 
 
-# %% ../../nbs/api/data/reader.ipynb #458b32b9
+# %% ../../nbs/api/data/reader.ipynb #558146d2
 def _from_table(table: Table, columns: dict[str, str]) -> dict[str, Any]:
     def ids(column: str) -> list[Any]:
         values = table.values(column)
@@ -141,6 +139,7 @@ def _from_table(table: Table, columns: dict[str, str]) -> dict[str, Any]:
     return {role: readers[role](column) for role, column in columns.items()}
 
 
+# %% ../../nbs/api/data/reader.ipynb #d42dcfc7
 def _vector_array(path: Path, arrays: dict[str, Any], given: str | None) -> str:
     tables = [name for name, array in arrays.items() if array.ndim == 2]
     name = find_column(path, tables, [given] if given else USUAL_NAMES["vector"], "vector", needed=bool(given))
@@ -164,7 +163,7 @@ def _items(path: Path, found: dict[str, Any], notes: list[str], *, exact_ids: bo
     return Items(ids, rows, found.get("vector"), found.get("text"), labels[0], labels[1], relevant)
 
 
-# %% ../../nbs/api/data/reader.ipynb #43587cdd
+# %% ../../nbs/api/data/reader.ipynb #c33a28fd
 def read_items(
     path: Path | str,
     reading: Reading | None = None,
@@ -212,6 +211,7 @@ def read_items(
     return source
 
 
+# %% ../../nbs/api/data/reader.ipynb #d95c9937
 def _read_columns(
     path: Path, reading: Reading, names: dict[str, list[str]], needed: Sequence[str], unique_ids: bool
 ) -> Source:

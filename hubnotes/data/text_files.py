@@ -67,7 +67,7 @@ SPACES, ONE_COLUMN, LINES = " ", "\x1f", "\x1e"  # in place of a separator; a fi
 _SPACED_NUMBERS = re.compile(
     r"\s*(?!\S*\w[,;|]\S)\S+(?: +(?:[-+]?[\d.]+(?:e[-+]?\d+)?|nan|-?inf)){2,}\s*", re.IGNORECASE
 )
-_SAMPLE_LINES, _TOP_LINES = 100, 10
+_SAMPLE_CHARACTERS, _SAMPLE_LINES, _TOP_LINES = 2**16, 100, 10
 
 
 def plain_name(name: str) -> str:
@@ -100,7 +100,7 @@ def find_separator(text: str, names: Sequence[str], *, may_be_lines: bool) -> st
     # The commas of a vector in brackets would outnumber any separator.
     sample = re.sub(r"[\[{][^\]}]*(?:[\]}]|\Z)", "x", "".join(lines).replace("\0", ""))
     possible = [each for each in ",;\t|" if header is None or each in lines[top.index(header)]]
-    dialect = clevercsv.Detector().detect(sample[: 2**16], delimiters=possible)
+    dialect = clevercsv.Detector().detect(sample[:_SAMPLE_CHARACTERS], delimiters=possible)
     return str(dialect.delimiter) if dialect and dialect.delimiter else possible[0]
 
 

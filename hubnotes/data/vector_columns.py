@@ -107,7 +107,7 @@ def _read_columns(table: Table, names: list[str]) -> Array:
     return np.ascontiguousarray(_compact(_floats(table, cells)).reshape(len(names), -1).T)
 
 
-# %% ../../nbs/api/data/vector_columns.ipynb #23e0bb4f
+# %% ../../nbs/api/data/vector_columns.ipynb #8d5bd930
 _ID_LIKE = re.compile(r"(?i:unnamed: ?\d+|#|index|idx|row|no\.?|key|_*(index_)?level_\d+_*|(.*[\W_])?id)|.*[a-z]I[dD]")
 _SAMPLE_ROWS = 20
 
@@ -148,6 +148,7 @@ def _without_row_numbers(table: Table, names: list[str], kinds: dict[str, list[s
     return [name for name in names if name not in counting]
 
 
+# %% ../../nbs/api/data/vector_columns.ipynb #d4a923aa
 def _candidates(table: Table, names: list[str]) -> list[_Candidate]:
     samples = _samples(table, [name for name in names if not _ID_LIKE.fullmatch(name)])
     kinds = {name: [kind_of(text) for text in texts] for name, texts in samples.items()}
@@ -180,6 +181,7 @@ def _candidates(table: Table, names: list[str]) -> list[_Candidate]:
     ]
 
 
+# %% ../../nbs/api/data/vector_columns.ipynb #5d01e234
 def _choose(table: Table, names: list[str], usual: Sequence[str]) -> _Candidate:
     candidates = _candidates(table, names)
     # A column called `embedding` that cannot be read must be reported, and not passed over for some metadata.

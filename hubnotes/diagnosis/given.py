@@ -60,7 +60,7 @@ def check_labelled_alike(gallery: Items, queries: Items) -> None:
 # %% ../../nbs/api/diagnosis/given.ipynb #e3aa2610
 def _id_list(entry: Any) -> list[Any]:
     if isinstance(entry, dict):  # grades, of which 0 means not relevant
-        return [each for each, grade in entry.items() if grade > 0]
+        return [each for each, grade in entry.items() if grade and grade > 0]
     entry = to_numpy(entry, "relevant").tolist() if hasattr(entry, "shape") else entry
     return [
         each

@@ -13,7 +13,7 @@ from .paper import RETRIEVAL_TABLE
 # %% auto #0
 __all__ = ["accuracy_table", "conditions", "evidence_table", "what_was_run"]
 
-# %% ../../nbs/api/experiments/classifier_tables.ipynb #e2b6b359
+# %% ../../nbs/api/experiments/classifier_tables.ipynb #42e85837
 _PAPER_NUMERALS = {ALONE: " (i)", "0": " (ii)", "3": " (iii)"}
 _SOURCES = {ALONE: "alone", "0": "labelled texts", "all": "whole corpus"}
 
@@ -32,6 +32,7 @@ def _percent(values: pd.Series, sign: str = "") -> str:
     return f"{100 * values.mean():{sign}.2f}{error}" if values.count() else ""
 
 
+# %% ../../nbs/api/experiments/classifier_tables.ipynb #451dec99
 def accuracy_table(results: pd.DataFrame) -> pd.DataFrame:
     """Each condition's accuracy, its gain over the same model alone, and the paper's figure if it has one."""
     same_draw = ["dataset", "n_labelled", "model", "seed"]
@@ -61,6 +62,7 @@ def accuracy_table(results: pd.DataFrame) -> pd.DataFrame:
     return table if (table["paper"] != "").any() else table.drop(columns="paper")
 
 
+# %% ../../nbs/api/experiments/classifier_tables.ipynb #054e8663
 def evidence_table(results: pd.DataFrame) -> pd.DataFrame:
     """For each condition that retrieves: what random documents cost, and the hubness and IST of the first document."""
     rows = results.assign(condition=conditions(results), reduction=results["reduction"].fillna("none"))

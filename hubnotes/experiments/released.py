@@ -24,7 +24,7 @@ UNCHANGED = {
     "ResNet18": "aeeaafba317e691f",
     "TextCNN": "f96eaa516ca59384",
     "PretrainedEncoder": "29b6bcd1b0750d88",
-    "retrieval": "1b0ad3930e24b24c",
+    "retrieval": "40e0258d0c96fb9d",
 }
 
 

@@ -49,7 +49,7 @@ def parameters_of(notebook: Path) -> dict[str, str]:
     return {name: facts["help"] for name, facts in papermill.inspect_notebook(str(notebook)).items()}
 
 
-# %% ../../nbs/api/experiments/runner.ipynb #103696b7
+# %% ../../nbs/api/experiments/runner.ipynb #db088413
 @dataclass(frozen=True)
 class Outcome:
     """What a finished run left."""
@@ -69,6 +69,7 @@ def _without_progress(notebook: Any) -> Any:
     return notebook
 
 
+# %% ../../nbs/api/experiments/runner.ipynb #f3b41654
 _FIGURE_FORMATS = ("--InlineBackend.figure_formats=png", "--InlineBackend.figure_formats=pdf")
 
 
@@ -90,10 +91,14 @@ def _as_page(notebook: Any, title: str) -> str:
     return str(exporter.from_notebook_node(shown, {"metadata": {"name": title}})[0])
 
 
+# %% ../../nbs/api/experiments/runner.ipynb #b56d774d
+# glibc would give the activations back to the system after every batch, which costs a tenth of the training.
+_KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+
+
 def _execute(source: Path, parameters: dict[str, Any]) -> Any:
     logging.getLogger("papermill").setLevel(logging.ERROR)
-    # glibc would give the activations back to the system after every batch, which costs a tenth of the training.
-    environment = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25), **os.environ}
+    environment = {**_KEEP_MEMORY, **os.environ}
     manager = KernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))  # this very interpreter
     manager.start_kernel(env=environment, extra_arguments=["--log-level=ERROR", *_FIGURE_FORMATS])
     try:
@@ -108,6 +113,7 @@ def _execute(source: Path, parameters: dict[str, Any]) -> Any:
         manager.shutdown_kernel(now=True)
 
 
+# %% ../../nbs/api/experiments/runner.ipynb #04805290
 def _cells_hash(notebook: Any) -> str:
     return hashlib.sha256(ascii([cell.source for cell in notebook.cells]).encode()).hexdigest()
 

@@ -230,6 +230,7 @@ def _prepared(
             }
             facts |= {
                 "margin": getattr(space.loss, "margin", None),
+                "gallery_share": 1.0,
                 "device": chosen["device"],
                 "profile": settings.profile,
             }

@@ -22,10 +22,10 @@ from hubnotes.data.checks import (
     check_count,
     check_metric,
     is_tensor,
-    squared_norms,
     to_numpy,
 )
 
+from ..data.items import Items
 from ..hubs.catalogue import as_steps
 from ..index.core import Index
 from ..index.fix import search_metric
@@ -91,8 +91,8 @@ class ExampleClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return self
 
     def _usable_rows(self, vectors: Vectors) -> Array:
-        cosine = search_metric(as_steps(self.reduction), check_metric(self.metric)) == "cosine"
-        return np.flatnonzero(squared_norms(vectors)) if cosine else np.arange(vectors.shape[0])
+        rows, metric = np.arange(vectors.shape[0]), search_metric(as_steps(self.reduction), check_metric(self.metric))
+        return Items(rows, rows, vectors).searchable(metric).rows
 
     def _search(self, X: Any) -> tuple[int, Array, Neighbors]:
         """The number of queries, the rows that have neighbours, and those neighbours."""

@@ -35,7 +35,7 @@ def hub_threshold(n_queries: int, n_gallery: int, k: int, *, level: float = 0.05
     return max(unlikely, int(np.ceil(times_mean * n_queries * k / n_gallery)))
 
 
-# %% ../../nbs/api/hubs/measures.ipynb #63978b29
+# %% ../../nbs/api/hubs/measures.ipynb #06d0b51a
 @dataclass(frozen=True, eq=False)
 class Hubness:
     """The counts N_k and their summaries. `hubs` holds the hubs' ids, most retrieved first; `hub_rows` their rows."""
@@ -71,6 +71,7 @@ class Hubness:
         return str(self.to_frame().round(3).to_html(index=False))
 
 
+# %% ../../nbs/api/hubs/measures.ipynb #5ac9c8b2
 def _bad_counts(neighbors: Neighbors, labels: Any, query_labels: Any) -> Array:
     labels, query_labels = paired_labels(neighbors, labels, query_labels, "labels", "query_labels")
     wrong = labels[neighbors.indices] != query_labels[:, None]
@@ -91,6 +92,7 @@ def paired_labels(
     return labels, query_labels
 
 
+# %% ../../nbs/api/hubs/measures.ipynb #cb2a6451
 def hubness(
     neighbors: Neighbors,
     labels: Any = None,

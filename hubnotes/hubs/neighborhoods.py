@@ -45,7 +45,7 @@ class _Neighborhood(Reduction):
         return found
 
 
-# %% ../../nbs/api/hubs/neighborhoods.ipynb #08557012
+# %% ../../nbs/api/hubs/neighborhoods.ipynb #7c4e77ec
 def _similarity(base: Array, metric: Metric) -> Array:
     return 1 - base if metric == "cosine" else -base
 
@@ -89,6 +89,7 @@ class CSLS(_MeanSimilarity):
     query_weight: ClassVar[float] = 1
 
 
+# %% ../../nbs/api/hubs/neighborhoods.ipynb #3c3d7e60
 @dataclass(frozen=True, kw_only=True)
 class NNN(_MeanSimilarity):
     """Nearest neighbour normalisation.

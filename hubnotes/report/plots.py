@@ -179,7 +179,7 @@ def plot_hub(items: Sequence[Any], labels: Sequence[Any], *, ax: Axes | None = N
     return ax
 
 
-# %% ../../nbs/api/report/plots.ipynb #aaaeab6c
+# %% ../../nbs/api/report/plots.ipynb #ae3453be
 def plot_points(
     results: pd.DataFrame,
     x: str,
@@ -210,6 +210,7 @@ def plot_by_seed(results: pd.DataFrame, value: str, *, by: str, ax: Axes | None 
     return ax
 
 
+# %% ../../nbs/api/report/plots.ipynb #8ff3538d
 def plot_means(results: pd.DataFrame, x: str, y: str, *, by: str, log_x: bool = True, ax: Axes | None = None) -> Axes:
     """The mean of `y` and its standard error at each `x`, with a line for each level of `by`."""
     ax, results = _styled(ax), _as_names(results, by)
@@ -258,6 +259,7 @@ def plot_conditions(results: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
+# %% ../../nbs/api/report/plots.ipynb #8025accb
 def plot_ratings(scores: Any, ratings: Any, *, ranks: Any = None, ax: Axes | None = None) -> Axes:
     """People's mean rating of each pair against the retriever's score, with the least-squares line."""
     ax, pairs = _styled(ax), pd.DataFrame({"score": np.asarray(scores), "rating": np.asarray(ratings)})

@@ -49,7 +49,7 @@ def _word_counter(**settings: Any) -> TfidfVectorizer:
     return TfidfVectorizer(analyzer=terms, sublinear_tf=True, dtype=np.float32, **settings)
 
 
-# %% ../../nbs/api/retrieval/kernel_model.ipynb #fb1ad069
+# %% ../../nbs/api/retrieval/kernel_model.ipynb #b26330ae
 class KernelModel:
     """The default classifier on `corpus`, which `vectors_of` has embedded. It retrieves `k` documents, or none."""
 
@@ -135,6 +135,7 @@ class KernelModel:
         self.vectors, self.index = self._index(self.corpus, [state] if self.reduction else [])
 
 
+# %% ../../nbs/api/retrieval/kernel_model.ipynb #bab5506a
 _PAIRS_AT_ONCE = 2**10
 
 

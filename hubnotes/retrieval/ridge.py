@@ -16,8 +16,10 @@ from ..runtime.work import map_threads, slices
 # %% auto #0
 __all__ = ["gaussian", "kernel_ridge", "kernel_sum", "left_out_scores", "linear_ridge"]
 
-
 # %% ../../nbs/api/retrieval/ridge.ipynb #aa51d322
+_KERNEL_ENTRIES = 2**20  # at once
+
+
 def gaussian(rows: Array, others: Array) -> Array:
     """The kernel between two sets of unit vectors."""
     kernel: Array = rows @ others.T
@@ -27,7 +29,7 @@ def gaussian(rows: Array, others: Array) -> Array:
 
 def kernel_sum(rows: Array, anchors: Array, coefficients: Array) -> Array:
     """`gaussian(rows, anchors) @ coefficients`, in bounded memory."""
-    parts = slices(len(rows), max(64, 2**20 // max(len(anchors), 1)))
+    parts = slices(len(rows), max(64, _KERNEL_ENTRIES // max(len(anchors), 1)))
     return np.concatenate(map_threads(lambda part: gaussian(rows[part], anchors) @ coefficients, parts))
 
 

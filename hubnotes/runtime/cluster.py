@@ -18,7 +18,7 @@ from .work import Result, Task
 __all__ = ["connect", "map_cluster"]
 
 
-# %% ../../nbs/api/runtime/cluster.ipynb #0d0a2f1e
+# %% ../../nbs/api/runtime/cluster.ipynb #f1c95440
 @contextmanager
 def connect(scheduler: Any) -> Iterator[Any]:
     """A Dask client: `scheduler` itself if it is one, else a connection to that address for the length of the block."""
@@ -41,6 +41,7 @@ def connect(scheduler: Any) -> Iterator[Any]:
         yield client
 
 
+# %% ../../nbs/api/runtime/cluster.ipynb #cd69d593
 class _Job:
     """Keeps Dask from looking for tasks of its own inside the input."""
 

@@ -19,7 +19,7 @@ from .work import Result
 __all__ = ["on_device", "one_thread_each", "pick_device", "seeded"]
 
 
-# %% ../../nbs/api/runtime/devices.ipynb #7f8ab38b
+# %% ../../nbs/api/runtime/devices.ipynb #73a65530
 @cache
 def _cuda_works() -> bool:
     """Whether there is a card that this torch can compute on. It lists cards that it has no code for, too."""
@@ -55,6 +55,7 @@ def on_device(work: Callable[[torch.device], Result], device: str | None) -> Res
     return work(torch.device("cpu"))
 
 
+# %% ../../nbs/api/runtime/devices.ipynb #f780db2d
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed torch inside the block, and give the caller's random state back after it."""

@@ -17,11 +17,16 @@ from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
 
 # %% auto #0
-__all__ = ["Result", "Task", "even_slices", "map_threads", "progress_bar", "slices", "thread_count"]
+__all__ = ["Result", "Task", "even_slices", "map_threads", "parts_needed", "progress_bar", "slices", "thread_count"]
 
-# %% ../../nbs/api/runtime/work.ipynb #cde16ed4
+# %% ../../nbs/api/runtime/work.ipynb #a9b33120
 Task = TypeVar("Task")
 Result = TypeVar("Result")
+
+
+def parts_needed(count: int, size: int) -> int:
+    """How many parts of `size` hold `count` things: the quotient, rounded up."""
+    return (count + size - 1) // size
 
 
 def slices(length: int, step: int) -> list[slice]:
@@ -31,7 +36,7 @@ def slices(length: int, step: int) -> list[slice]:
 
 def even_slices(length: int, step: int, *, at_least: int = 1) -> list[slice]:
     """Nearly equal slices of `range(length)`: at most `step` long, unless that leaves one below `at_least`."""
-    count = max(1, min(-(-length // max(step, 1)), length // at_least))
+    count = max(1, min(parts_needed(length, max(step, 1)), length // at_least))
     return [slice(length * number // count, length * (number + 1) // count) for number in range(count)]
 
 

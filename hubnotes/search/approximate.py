@@ -23,8 +23,10 @@ from .tiled import TiledSearch
 # %% auto #0
 __all__ = ["ApproximateSearch"]
 
-
 # %% ../../nbs/api/search/approximate.ipynb #90c15cc6
+_NUMBERS_AT_ONCE, _VISITS_AT_ONCE = 2**20, 2**23
+
+
 def _groups(labels: Array, count: int) -> list[Array]:
     """For each label from 0 to `count`, the places that have it, in order."""
     return np.split(np.argsort(labels, kind="stable"), np.bincount(labels, minlength=count).cumsum()[:-1])
@@ -52,7 +54,7 @@ class _Cells:
     def nearest(self, rows: Rows, count: int, height: Array | None = None) -> Array:
         """The `count` nearest cells of each row."""
         height, found = np.zeros(len(rows)) if height is None else height, np.empty((len(rows), count), dtype=np.int32)
-        for part in slices(len(rows), max(1, 2**20 // len(self.centre))):
+        for part in slices(len(rows), max(1, _NUMBERS_AT_ONCE // len(self.centre))):
             found[part] = self.means.index.search(self._points(rows, part, height[part]), count)[1]
         return found
 
@@ -95,14 +97,16 @@ class ApproximateSearch:
             return None
 
         found = [Best.unfilled(len(queries), k) for k in ks]
-        for part in slices(len(queries), 2**23 // visits):
+        for part in slices(len(queries), _VISITS_AT_ONCE // visits):
             nearest = cells.nearest(queries.subset(part), visits)
             # The nearest cell comes first, so that the others have little to offer.
             for chosen in (nearest[:, :1], nearest[:, 1:]):
                 for members, places in zip(
                     progress_bar(cells.members, label="searching"), _groups(chosen.ravel(), cells.count), strict=True
                 ):
-                    for some in slices(len(places) if len(members) else 0, max(1, 2**22 // len(cells.centre))):
+                    for some in slices(
+                        len(places) if len(members) else 0, max(1, 4 * _NUMBERS_AT_ONCE // len(cells.centre))
+                    ):
                         self._visit(members, queries, part.start + places[some] // chosen.shape[1], own, found)
         if len(short := np.flatnonzero(np.any([best.items[:, -1] < 0 for best in found], axis=0))):
             for best, exact in zip(found, self._exact.lists(queries.subset(short), ks, own[short]), strict=True):

@@ -5,6 +5,7 @@
 # %% ../../nbs/api/search/bounds.ipynb #752322e3
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -76,7 +77,8 @@ def encode(
 ) -> None:
     """Code `weights * vectors - centre` into `panels` if `int8`, else into `floats`, and fill `measured`."""
     dim, centre_squares = len(centre), 0.0
-    row, code = np.zeros(-(-dim // 4) * 4), np.zeros(-(-dim // 4) * 4, dtype=np.int32)
+    padded = 4 * math.ceil(dim / 4)  # four codes fill a word
+    row, code = np.zeros(padded), np.zeros(padded, dtype=np.int32)
     for i in range(dim):
         centre_squares += centre[i] * centre[i]
     for number in range(len(vectors)):

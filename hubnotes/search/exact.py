@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ["ExactSearch", "SearchPath"]
 
-# %% ../../nbs/api/search/exact.ipynb #7397719a
+# %% ../../nbs/api/search/exact.ipynb #779ff35f
 SearchPath: TypeAlias = Literal["direct", "int8", "float32", "gpu"]
 
 _WORTH_LOADING = 1e10  # multiplications: about half a second of direct search, the time that numba takes to load
@@ -54,6 +54,7 @@ def _has_cuda() -> bool:
     return torch.cuda.is_available()
 
 
+# %% ../../nbs/api/search/exact.ipynb #2b076468
 class ExactSearch:
     """Searches `gallery` under one score, or under two of one metric. `path` forces a path."""
 

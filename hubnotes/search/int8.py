@@ -75,7 +75,7 @@ def aligned_zeros(shape: tuple[int, ...], dtype: type[np.int32 | np.float32]) ->
 
 def new_panels(count: int, dim: int) -> Array:
     """Room for the codes of `count` rows, shape (panels, words, PANEL)."""
-    return aligned_zeros((-(-count // PANEL), -(-dim // 4), PANEL), np.int32)
+    return aligned_zeros((math.ceil(count / PANEL), math.ceil(dim / 4), PANEL), np.int32)
 
 
 @kernel(nogil=True, _nrt=False)
@@ -92,9 +92,9 @@ def store_code(code: Array, panels: Array, row: int) -> None:
 @kernel(nogil=True)
 def as_queries(panels: Array, first: int, count: int, wide: bool) -> tuple[Array, Array]:
     """Some rows as signed words, (groups, words, GROUP), and their sums' first values, (groups, runs, GROUP)."""
-    groups, (_, n_words, width) = -(-count // GROUP), panels.shape
+    groups, (_, n_words, width) = math.ceil(count / GROUP), panels.shape
     words = np.zeros((groups, n_words, GROUP), dtype=np.int32)
-    starts = np.zeros((groups, -(-n_words // (RUN // 2)), GROUP), dtype=np.int32)
+    starts = np.zeros((groups, math.ceil(n_words / (RUN // 2)), GROUP), dtype=np.int32)
     for row in range(count):
         stored, group, member = panels[(first + row) // width, :, (first + row) % width], row // GROUP, row % GROUP
         for run in range(starts.shape[1]):

@@ -29,9 +29,25 @@ from .compiling import kernel
 from .score import COSINE_NOISE, round_score
 
 # %% auto #0
-__all__ = ["Block", "Gallery", "compiled", "consider", "finish", "inlined", "inner", "new_block", "rescore", "start"]
+__all__ = [
+    "BOUND",
+    "T_CONSTANT",
+    "T_ERROR",
+    "T_LENGTH",
+    "T_PRODUCT",
+    "Block",
+    "Gallery",
+    "compiled",
+    "consider",
+    "finish",
+    "inlined",
+    "inner",
+    "new_block",
+    "rescore",
+    "start",
+]
 
-# %% ../../nbs/api/search/lists.ipynb #832c651f
+# %% ../../nbs/api/search/lists.ipynb #91ce98a3
 # numba's reference counting would cost more than these functions' own work, and they allocate nothing.
 _OPTIONS: dict[str, Any] = {
     "nogil": True,
@@ -54,6 +70,10 @@ class Gallery(NamedTuple):
     offset: Array
     terms: Array  # (tiles, 8, TILE)
     units: Units
+
+
+# The columns of `Block.test`: the bound in use, its constant, and its factors on the product and on the item's terms.
+BOUND, T_CONSTANT, T_PRODUCT, T_LENGTH, T_ERROR = range(5)
 
 
 class Block(NamedTuple):
@@ -92,7 +112,7 @@ def new_block(vectors: Array, weights: Array, own: Array, k: int, room: int) -> 
     )
 
 
-# %% ../../nbs/api/search/lists.ipynb #d37b3431
+# %% ../../nbs/api/search/lists.ipynb #ceb161f9
 _round_score = kernel(fastmath=False)(round_score)
 
 
@@ -115,6 +135,7 @@ def _exact_base(query: Array, query_weight: float, item: Array, item_weight: flo
     return total
 
 
+# %% ../../nbs/api/search/lists.ipynb #25ec2d98
 @inlined
 def _worse(score: float, item: int, other_score: float, other_item: int) -> bool:
     return (score > other_score) | ((score == other_score) & (item > other_item))
@@ -146,19 +167,14 @@ def _update_test(gallery: Gallery, block: Block, query: int) -> None:
     excess = (score - gallery.offset[item]) * (2 if units.metric == COSINE else 1)
     length, error = terms[Q_CODED_LENGTH], terms[Q_ERROR]
     if units.metric == DOT or not excess < gallery.scale[item] * (length * units.length) ** 2:
-        test[0], test[1], test[2], test[3], test[4] = (
-            CAUCHY,
-            terms[Q_CONSTANT],
-            -terms[Q_STEP],
-            -error,
-            -length * (1 + SLACK),
-        )
+        test[BOUND], test[T_CONSTANT], test[T_PRODUCT] = CAUCHY, terms[Q_CONSTANT], -terms[Q_STEP]
+        test[T_LENGTH], test[T_ERROR] = -error, -length * (1 + SLACK)
     else:
         distance = np.sqrt(max(excess, 0.0) / gallery.scale[item]) / units.length
         trade = min(max(2 * error / (distance + 1e-30), 1e-6), 1.0)  # λ
         keep, penalty = (1 - SLACK - units.product_error) / (1 + trade), -2 * (1 + SLACK) / trade
-        test[0], test[1], test[2] = TRIANGLE, keep * length**2 + penalty * error**2, -terms[Q_STEP] / (1 + trade)
-        test[3], test[4] = keep, penalty
+        test[BOUND], test[T_CONSTANT] = TRIANGLE, keep * length**2 + penalty * error**2
+        test[T_PRODUCT], test[T_LENGTH], test[T_ERROR] = -terms[Q_STEP] / (1 + trade), keep, penalty
 
 
 @inlined
@@ -181,6 +197,7 @@ def rescore(gallery: Gallery, block: Block, query: int, item: int) -> float:
     return score
 
 
+# %% ../../nbs/api/search/lists.ipynb #629a6d2e
 @inner
 def _thin_waiting(gallery: Gallery, block: Block, query: int, keep: int) -> None:
     """Drop the waiting items that the limit has overtaken, and score all but `keep` of the rest."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..data.checks import PRECOMPUTED, Array, Metric, Vectors, dense_rows, is_sparse, squared_norms
-from ..runtime.work import map_threads, slices
+from ..runtime.work import map_threads, parts_needed, slices
 
 # %% auto #0
 __all__ = ["COSINE_NOISE", "Best", "Rows", "Score", "lengths_of", "round_score"]
@@ -60,11 +60,14 @@ class Best(NamedTuple):
 
 
 # %% ../../nbs/api/search/score.ipynb #1d5745e2
+_NUMBERS_A_TASK = 2**21
+
+
 def lengths_of(vectors: Vectors) -> Array:
     """Each row's length in float64, on all cores."""
-    if is_sparse(vectors) or vectors.size < 2**22:
+    if is_sparse(vectors) or vectors.size < 2 * _NUMBERS_A_TASK:
         return np.sqrt(squared_norms(vectors))
-    parts = slices(len(vectors), max(1, 2**21 // vectors.shape[1]))
+    parts = slices(len(vectors), max(1, _NUMBERS_A_TASK // vectors.shape[1]))
     return np.concatenate(map_threads(lambda part: np.sqrt(squared_norms(vectors[part])), parts))
 
 
@@ -126,7 +129,7 @@ class Rows:
 
     def sample(self) -> Array:
         """32 to 256 evenly spaced weighted rows."""
-        return self.dense(slice(None, None, -(-len(self) // np.clip(len(self) // 32, 32, 256))))
+        return self.dense(slice(None, None, parts_needed(len(self), int(np.clip(len(self) // 32, 32, 256)))))
 
     def centre(self) -> Array:
         """A point amid the rows: the mean of a sample, without its outliers."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..data.checks import METRICS, Array, Metric, is_sparse, squared_norms
-from ..runtime.work import map_threads, progress_bar, slices, thread_count
+from ..runtime.work import map_threads, parts_needed, progress_bar, slices, thread_count
 from . import lists, scan
 from .bounds import M_LENGTH, SLACK, TILE, Units, encode, fill_item_terms, measure_as_stored
 from .int8 import GROUP, INSTRUCTIONS, PANEL, aligned_zeros, as_queries, new_panels
@@ -22,6 +22,7 @@ __all__ = ["TiledSearch"]
 
 # %% ../../nbs/api/search/tiled.ipynb #627b0f6d
 _NO_PANELS, _NO_FLOATS = new_panels(0, 0), np.empty((0, 0), dtype=np.float32)
+_NUMBERS_TO_CODE = 2**20  # in one task
 
 
 class _Coded(NamedTuple):
@@ -45,7 +46,7 @@ def _code(vectors: Array, weights: Array, centre: Array, int8: bool) -> _Coded:
     def store(part: slice) -> None:
         encode(vectors[part], weights[part], centre, int8, panels[part.start // PANEL :], floats[part], measured[part])
 
-    map_threads(store, slices(count, max(1, 2**20 // ((dim + 64) * PANEL)) * PANEL), label="coding")
+    map_threads(store, slices(count, max(1, _NUMBERS_TO_CODE // ((dim + 64) * PANEL)) * PANEL), label="coding")
     return _Coded(panels if int8 else floats, measured)
 
 
@@ -64,7 +65,7 @@ def _code_gallery(rows: Rows, metric: Metric, int8: bool) -> tuple[_Coded, Array
 
 
 def _typical(values: Array) -> float:
-    sample = np.sort(values[:: -(-len(values) // 1024)])
+    sample = np.sort(values[:: parts_needed(len(values), 1024)])
     return max(float(sample[len(sample) // 2] or values.max() or 1), 1e-100)
 
 
@@ -80,6 +81,9 @@ def _tournament(n_parts: int) -> list[list[tuple[int, int]]]:
 
 # %% ../../nbs/api/search/tiled.ipynb #20c28f01
 _STEP_WORK = 2**35  # multiplications in one task: a fraction of a second, so that Ctrl-C is felt
+_LIST_ENTRIES = 2**18  # of one block of queries
+_WAITING_ENTRIES = 2**25  # candidates that may wait for their exact score, over all queries
+_ROWS_OF_PRODUCTS = 2**9  # queries x tiles in one BLAS call
 
 
 class TiledSearch:
@@ -90,7 +94,7 @@ class TiledSearch:
 
     def __init__(self, rows: Rows, scores: Sequence[Score], *, int8: bool) -> None:
         count, dim = rows.vectors.shape
-        self.int8, self.rescored, self.n_tiles = int8, 0, -(-count // TILE)
+        self.int8, self.rescored, self.n_tiles = int8, 0, parts_needed(count, TILE)
         self.coded, self.centre = _code_gallery(rows, scores[0].metric, int8)
         length, centre_length = _typical(self.coded.measured[:, M_LENGTH]), float(np.linalg.norm(self.centre))
         product_error = SLACK + (0 if int8 else (dim + 2) * 2.0**-23)
@@ -127,9 +131,11 @@ class TiledSearch:
 
         worth_threads = len(queries) > GROUP and len(queries) * (gallery.size + 10**5 * max(ks)) > 5e7
         threads = thread_count() if worth_threads else 1
-        largest = max(GROUP, min(384 if self.int8 else 768, 2**18 // max(ks), max(96, _STEP_WORK // gallery.size)))
-        n_blocks = -(-len(queries) // (largest * threads)) * threads  # as many for each thread
-        size = -(-len(queries) // (n_blocks * GROUP)) * GROUP
+        largest = max(
+            GROUP, min(384 if self.int8 else 768, _LIST_ENTRIES // max(ks), max(96, _STEP_WORK // gallery.size))
+        )
+        n_blocks = parts_needed(len(queries), largest * threads) * threads  # as many for each thread
+        size = parts_needed(len(queries), n_blocks * GROUP) * GROUP
         self.rescored = sum(map_threads(search_block, slices(len(queries), size), label="searching"))
         return found
 
@@ -137,7 +143,7 @@ class TiledSearch:
         """Each item's k best others under the first score, which must be plain. Every product is computed once."""
         gallery, threads = self.galleries[0], thread_count()
         count, dim = gallery.vectors.shape
-        room = max(16, min(2**25 // count, 96 + 16 * k))
+        room = max(16, min(_WAITING_ENTRIES // count, 96 + 16 * k))
         block = lists.new_block(gallery.vectors, gallery.weights, np.arange(count), k, room)
         lists.start(gallery, block, self.coded.measured, np.full(count, np.inf))
         n_parts = 2 * threads * max(1, round(count * ((dim + 64) / _STEP_WORK) ** 0.5 / (2 * threads)))
@@ -179,7 +185,7 @@ class TiledSearch:
             scores = (self.galleries[0], self.galleries[-1]), (blocks[0], blocks[-1]), len(blocks)
             scan.scan_int8(*scores, self.coded.codes, packed, queries, tiles, mirrored, scratch)
             return
-        step = max(1, min(max(2, 2**9 // count), tiles[1] - tiles[0]))  # tiles in one BLAS call
+        step = max(1, min(max(2, _ROWS_OF_PRODUCTS // count), tiles[1] - tiles[0]))  # tiles in one BLAS call
         products = aligned_zeros((count, step * TILE), np.float32)
         for first in range(tiles[0], tiles[1], step):
             part = first, min(first + step, tiles[1])
