@@ -19,7 +19,7 @@ from sklearn.datasets import load_digits
 
 import hubnotes as hn
 from hubnotes.cli.main import main
-from hubnotes.experiments import hubs, retrieval, trainings
+from hubnotes.experiments import classifiers, hubs, retrieval, trainings
 from hubnotes.experiments.classifiers import ALONE, run_classifiers, runs
 from hubnotes.experiments.profiles import Settings, read_settings
 from hubnotes.experiments.released import UNCHANGED
@@ -150,6 +150,7 @@ def test_an_edited_line_of_the_notebook_takes_effect(tmp_path, monkeypatch):
 def test_the_code_is_still_that_which_the_runs_of_0_2_0_are_matched_with():
     code = [hubs.split, hubs.learn, trainings.embed_only, type(None), hn.CrossEntropyLoss, hn.TripletLoss]
     code += [hn.ResNet18, hn.TextCNN, hn.PretrainedEncoder, [retrieval.draw, retrieval.fit, retrieval.measure]]
+    code += [[classifiers.pool_and_test, classifiers.with_classes]]
     assert dict(zip(UNCHANGED, map(code_hash, code), strict=True)) == UNCHANGED
 
 

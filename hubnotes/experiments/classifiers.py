@@ -33,7 +33,7 @@ from .store import Entry, fill_from_cluster
 from .tables import record
 
 # %% auto #0
-__all__ = ["ALONE", "Run", "pool_and_test", "run_classifiers", "runs"]
+__all__ = ["ALONE", "Run", "pool_and_test", "run_classifiers", "runs", "with_classes"]
 
 # %% ../../nbs/api/experiments/classifiers.ipynb #c63a5ea7
 _FEWEST_TEXTS, _SPLIT_SEED = 20, 2
@@ -51,7 +51,8 @@ def pool_and_test(dataset: Dataset, *, public: bool = False) -> tuple[Dataset, D
     return dataset.take(pool), dataset.take(test)
 
 
-def _with_classes(pool: Dataset, test: Dataset, merged: bool, seed: int) -> tuple[Dataset, Dataset]:
+def with_classes(pool: Dataset, test: Dataset, merged: bool, seed: int) -> tuple[Dataset, Dataset]:
+    """Both with what is to be learned: their main classes, or else their labels, `merged` or as they are."""
     if pool.classes is not None:
         return pool, test
     subclasses = np.concatenate([pool.subclasses, test.subclasses])
@@ -137,7 +138,7 @@ def runs(
         for n_labelled, (model, seed, size) in product(counts, conditions):
             parameters = _parameters(settings, dataset, model, reduction) | {"random_state": seed}
             parameters |= ({"n_documents": 0} if size == ALONE else {}) | {"device": settings.run_device}
-            texts = _with_classes(pool, test, merged, seed)
+            texts = with_classes(pool, test, merged, seed)
             found.append(Run(dataset, *texts, model, parameters, n_labelled, size, seed, merged))
     return found
 
@@ -153,12 +154,14 @@ def _described(run: Run) -> dict[str, Any]:
     return sizes | run.parameters | {"device": check_device(run.parameters["device"])}
 
 
-def _entry(run: Run, settings: Settings, code: str) -> Entry:
+def _entry(run: Run, settings: Settings, code: list[str]) -> Entry:
     models: dict[str, str] = {
         name: _fingerprint(run.parameters[name]) for name in ("encoder", "reader") if name in run.parameters
     }
     recipe: dict[str, Any] = {"data": run.dataset.fingerprint, **_described(run), **models}
-    return stored_or_released(Entry(settings.store_folder, recipe | {"code": code}), [code], recipe)
+    texts = code_hash([(part.rows, part.classes) for part in (run.pool, run.test)])
+    entry = Entry(settings.store_folder, recipe | {"code": code[0], "texts": texts})
+    return stored_or_released(entry, code, recipe)
 
 
 def _compute(
@@ -186,7 +189,7 @@ def run_classifiers(
     measure: Callable[..., Any] = retrieval.measure,
 ) -> pd.DataFrame:
     """One row for each run of `grid`, from the store if it has it."""
-    code = code_hash([draw, fit, measure])
+    code = [code_hash([draw, fit, measure]), code_hash([pool_and_test, with_classes])]
     jobs = [(run, _entry(run, settings, code), partial(_compute, run, draw, fit, measure)) for run in grid]
     if settings.scheduler is not None:
         fill_from_cluster(((entry, compute) for _, entry, compute in jobs), settings.scheduler)

@@ -25,6 +25,7 @@ UNCHANGED = {
     "TextCNN": "f96eaa516ca59384",
     "PretrainedEncoder": "29b6bcd1b0750d88",
     "retrieval": "40e0258d0c96fb9d",
+    "texts": "6ad5b395666052a5",
 }
 
 

@@ -230,10 +230,10 @@ def plot_means(results: pd.DataFrame, x: str, y: str, *, by: str, log_x: bool = 
     ticks = np.unique(results[x])
     if log_x:
         ax.set_xscale("symlog", linthresh=ticks[ticks > 0].min(initial=10**9), linscale=0.5)
-    ax.set_xticks(ticks, [f"{tick:,}" for tick in ticks], rotation=45 * (len(ticks) > 4))
+    ax.set_xticks(ticks, [f"{tick:,}" for tick in ticks], rotation=45 if log_x and len(ticks) > 4 else 0)
     ax.set_xticks([], minor=True)
     ax.autoscale(axis="x")
-    ax.legend(frameon=False, fontsize="small")
+    ax.legend(frameon=False, fontsize="small", **({} if log_x else {"loc": "upper left", "bbox_to_anchor": (1, 1)}))
     return ax
 
 
