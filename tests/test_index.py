@@ -149,7 +149,7 @@ def test_an_index_that_lacks_an_array_is_refused(version, tmp_path):
     hn.Index(ROWS, reduction="csls").save(tmp_path / "index")
     whole = Path(__file__).parent / "stored/index-1-csls.npz" if version == 1 else tmp_path / "index"
     with zipfile.ZipFile(whole) as source:
-        for lost in ("state_offset.npy", "ids.npy", "gallery.npy"):
+        for lost in ("state_offset.npy" if version == 1 else "state0_offset.npy", "ids.npy", "gallery.npy"):
             with zipfile.ZipFile(tmp_path / "damaged", "w") as damaged:
                 for name in set(source.namelist()) - {lost}:
                     damaged.writestr(name, source.read(name))

@@ -76,7 +76,7 @@ import numpy as np, hubnotes as hn, hubnotes.search.tiled
 rows = np.random.default_rng(0).normal(size=(3000, 16))
 index = hn.Index(rows, metric="dot")
 nearest = index.search(rows, k=1).indices[:, 0]
-print((nearest == (rows @ rows.T).argmax(axis=1)).all(), index._fitted.searcher._tiled.int8)
+print((nearest == (rows @ rows.T).argmax(axis=1)).all(), index._searcher._tiled.int8)
 """
     environment = {**os.environ, "NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
     assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split() == [

@@ -126,7 +126,7 @@ def test_clusters_that_defeat_int8_move_to_float32():
         np.repeat(rng.normal(size=(2, 32)), 4000, axis=0) + 0.01 * rng.normal(size=(8000, 32)), "euclidean", "rows"
     )
     searcher = ExactSearch(rows, Score.of("euclidean", 8000))
-    best = searcher.search(rows.subset(slice(500)), 3)
+    (best,) = searcher.lists(rows.subset(slice(500)), [3], np.full(500, -1))
     assert not searcher._tiled.int8
     assert_nearest(best.items, best.scores, base(rows.vectors[:500], rows.vectors, "euclidean"))
     assert pickle.loads(pickle.dumps(searcher))._tiled is None

@@ -233,7 +233,8 @@ def plot_means(results: pd.DataFrame, x: str, y: str, *, by: str, log_x: bool = 
     ax.set_xticks(ticks, [f"{tick:,}" for tick in ticks], rotation=45 if log_x and len(ticks) > 4 else 0)
     ax.set_xticks([], minor=True)
     ax.autoscale(axis="x")
-    ax.legend(frameon=False, fontsize="small", **({} if log_x else {"loc": "upper left", "bbox_to_anchor": (1, 1)}))
+    beside: dict[str, Any] = {} if log_x else {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+    ax.legend(frameon=False, fontsize="small", **beside)
     return ax
 
 
