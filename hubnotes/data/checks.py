@@ -159,6 +159,10 @@ def dense_rows(vectors: Vectors, rows: Any) -> Array:
 
 
 # %% ../../nbs/api/data/checks.ipynb #25b8b991
+_SAFE_SQUARE_LOW, _SAFE_SQUARE_HIGH = 1e-30, 1e30  # well inside float32
+_SMALLEST_ROW, _LARGEST_ROW = 1e-100, 1e100  # their squares still fit float64
+
+
 def _as_floats(array: Array, name: str) -> Array:
     if array.dtype.kind == "O":
         try:  # a DataFrame of mixed column types, or a column that holds one vector a cell
@@ -176,13 +180,13 @@ def _check_values(vectors: Vectors, name: str) -> None:
     with np.errstate(over="ignore", under="ignore", invalid="ignore"):
         # A sum in the array's own type is fast, and singles out the few rows that need a closer look.
         rough = squared_norms(vectors) if is_sparse(vectors) else np.vecdot(vectors, vectors)
-    for row in (~((rough >= 1e-30) & (rough <= 1e30))).nonzero()[0]:
+    for row in (~((rough >= _SAFE_SQUARE_LOW) & (rough <= _SAFE_SQUARE_HIGH))).nonzero()[0]:
         values = vectors.data[vectors.indptr[row] : vectors.indptr[row + 1]] if is_sparse(vectors) else vectors[row]
         largest = float(np.abs(values).max(initial=0))
         if not np.isfinite(largest):
             found = "NaN" if np.isnan(largest) else "an infinity"
             raise ValueError(f"{name} row {row} contains {found}. Drop the row or embed it again.")
-        if largest and not 1e-100 <= largest <= 1e100:
+        if largest and not _SMALLEST_ROW <= largest <= _LARGEST_ROW:
             raise ValueError(f"{name} row {row} has size {largest:.1e}, outside 1e-100 to 1e100. Rescale it.")
 
 

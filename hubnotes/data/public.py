@@ -99,6 +99,7 @@ NEWSGROUPS = Download(
     "sha256:8f1b2514ca22a5ade8fbb9cfa5727df95fa587f4c87b786e15c759fa66d95610",
 )
 _WORD = re.compile(r"\w+|[^\w\s]")
+_TOO_FEW_WORDS = 30
 
 
 def split_words(text: str) -> list[str]:
@@ -109,7 +110,7 @@ def split_words(text: str) -> list[str]:
 def _newsgroups() -> Dataset:
     files = sorted(NEWSGROUPS.fetch("20news-bydate-train").glob("*/[0-9]*"))
     bodies = {file: file.read_text(encoding="latin-1").partition("\n\n")[2] for file in files}
-    kept = {file: body for file, body in bodies.items() if len(split_words(body)) > 30}
+    kept = {file: body for file, body in bodies.items() if len(split_words(body)) > _TOO_FEW_WORDS}
     return make_dataset(list(kept.values()), [file.parent.name for file in kept], name="20newsgroups")
 
 

@@ -72,6 +72,8 @@ def cell_text(cell: Any) -> str:
 # %% ../../nbs/api/data/tables.ipynb #7872a3df
 _TOP_ROWS, _SAMPLE_ROWS = 10, 50
 _BRACKETED = r"[\w.]*[\[({].*\d.*[\])}]\S*"
+_CHARACTERS_SEEN = 200  # of a cell, to tell its kind
+_DIGITS_OF_A_VECTOR = 0.2  # the share of its characters; a text in brackets has fewer
 
 
 def kind_of(cell: str) -> str:
@@ -81,11 +83,11 @@ def kind_of(cell: str) -> str:
         return "whole" if re.fullmatch(r"\D?\d+([.,]0*)?", cell) and cell[0] not in ".," else "fraction"
     if cell.lower() in ("", "nan", "na", "n/a", "#n/a", "null", "none", "\\n", "inf", "-inf"):
         return "empty"
-    digits = sum(map(str.isdigit, cell[:200])) / len(cell[:200])
+    digits = sum(map(str.isdigit, cell[:_CHARACTERS_SEEN])) / len(cell[:_CHARACTERS_SEEN])
     if (
         re.fullmatch(_BRACKETED, cell, flags=re.DOTALL)
-        and digits > 0.2
-        and len(re.findall(NUMBER, cell[:200].replace(",", " "))) > 1
+        and digits > _DIGITS_OF_A_VECTOR
+        and len(re.findall(NUMBER, cell[:_CHARACTERS_SEEN].replace(",", " "))) > 1
     ):
         return "list"
     return "list" if re.fullmatch(rf"{NUMBER}(?:[,;\s]+{NUMBER}){{3}}[-+\d.eE,;\s]*", cell) else "text"

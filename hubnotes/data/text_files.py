@@ -106,10 +106,11 @@ def find_separator(text: str, names: Sequence[str], *, may_be_lines: bool) -> st
 
 # %% ../../nbs/api/data/text_files.ipynb #831f25ae
 _BATCH_CHARACTERS = 2**21
+_LINES_MEASURED = 100  # for the typical length of a line
 
 
 def _batches(rows: Iterator[str] | Iterator[list[str]], text: str) -> Iterator[list[object]]:
-    size = max(1, _BATCH_CHARACTERS * 100 // max(1, sum(map(len, islice(_lines(text), 100)))))
+    size = max(1, _BATCH_CHARACTERS * _LINES_MEASURED // max(1, sum(map(len, islice(_lines(text), _LINES_MEASURED)))))
     while batch := list(islice(rows, size)):
         yield list(batch)
 

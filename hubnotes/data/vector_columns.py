@@ -182,6 +182,9 @@ def _candidates(table: Table, names: list[str]) -> list[_Candidate]:
 
 
 # %% ../../nbs/api/data/vector_columns.ipynb #5d01e234
+_CLEARLY_WIDER = 10  # times; a candidate that is not so much wider than the rest is no obvious choice
+
+
 def _choose(table: Table, names: list[str], usual: Sequence[str]) -> _Candidate:
     candidates = _candidates(table, names)
     # A column called `embedding` that cannot be read must be reported, and not passed over for some metadata.
@@ -194,7 +197,9 @@ def _choose(table: Table, names: list[str], usual: Sequence[str]) -> _Candidate:
         raise ValueError(f"{table.path} has no column of numbers. To embed its texts, give --text-column and --model.")
     named = [each for each in candidates if each.of_lists and plain_name(each.names[0]) in usual]
     best, *others = sorted(named or candidates, key=lambda each: -each.width)
-    rivals = [each for each in others if 10 * each.width > best.width and (each.fractions or not best.fractions)]
+    rivals = [
+        each for each in others if _CLEARLY_WIDER * each.width > best.width and (each.fractions or not best.fractions)
+    ]
     if rivals:
         both = "" if best.of_lists or rivals[0].of_lists else f", or '{best.option},{rivals[0].option}' for both"
         raise ValueError(

@@ -17,8 +17,11 @@ from ..search.ties import first_copy
 # %% auto #0
 __all__ = ["Cause", "describe_items"]
 
-
 # %% ../../nbs/api/diagnosis/causes.ipynb #2cd512cd
+_VARIED_NORMS = 0.02  # their range, as a share of their mean
+_LONG_ABOVE, _SHORT_UP_TO, _CENTRAL_ABOVE = 90, 10, 80  # percentiles
+
+
 class Cause(StrEnum):
     """Why an item may be a hub. The first that applies is taken."""
 
@@ -51,14 +54,14 @@ def describe_items(vectors: Vectors, metric: Metric, k: int) -> pd.DataFrame:
     norms, first = np.sqrt(squared_norms(vectors)), first_copy(vectors)
     norms = np.full(len(norms), np.nan) if metric == PRECOMPUTED else norms  # distances have none
     table = pd.DataFrame({"norm": norms, "copies": np.bincount(first)[first] - 1})
-    varied = np.ptp(norms) > 0.02 * norms.mean()  # the ranks of unit vectors' norms are only rounding
+    varied = np.ptp(norms) > _VARIED_NORMS * norms.mean()  # the ranks of unit vectors' norms are only rounding
     table["norm_percentile"] = 100 * table["norm"].rank(pct=True) if varied else 50.0
     table["centre_percentile"] = 100 * pd.Series(_centrality(vectors, norms, metric)).rank(pct=True)
     tests = {
         Cause.ZERO: norms == 0,
         Cause.COPIES: table["copies"] >= max(1, k - 1),
-        Cause.LONG: (metric == "dot") & (table["norm_percentile"] > 90),
-        Cause.SHORT: (metric == "euclidean") & (table["norm_percentile"] <= 10),
-        Cause.CENTRAL: table["centre_percentile"] > 80,
+        Cause.LONG: (metric == "dot") & (table["norm_percentile"] > _LONG_ABOVE),
+        Cause.SHORT: (metric == "euclidean") & (table["norm_percentile"] <= _SHORT_UP_TO),
+        Cause.CENTRAL: table["centre_percentile"] > _CENTRAL_ABOVE,
     }
     return table.assign(cause=np.select(list(tests.values()), [*map(str, tests)], str(Cause.DENSE)))

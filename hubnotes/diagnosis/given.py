@@ -98,13 +98,21 @@ def with_relevant(queries: Items, relevant: Any, gallery: Items) -> Items:
 
 
 # %% ../../nbs/api/diagnosis/given.ipynb #fbecc251
+_CORNER = 200  # rows and columns that are looked at
+_NEAR_ZERO = 1e-3  # times the largest entry
+_MOSTLY = 0.6  # the share of entries above zero
+
+
 def looks_like_distances(vectors: Vectors) -> bool:
     """Whether it is square and symmetric, with zeros on its diagonal and mostly positive elsewhere."""
     if is_sparse(vectors) or vectors.shape[0] != vectors.shape[1] or len(vectors) < 3:
         return False
-    corner = vectors[:200, :200]
-    tiny = 1e-3 * np.abs(corner).max()
+    corner = vectors[:_CORNER, :_CORNER]
+    tiny = _NEAR_ZERO * np.abs(corner).max()
     symmetric = np.allclose(corner, corner.T, atol=tiny)
     return bool(
-        symmetric and np.abs(corner.diagonal()).max() <= tiny and corner.min() >= -tiny and (corner > tiny).mean() > 0.6
+        symmetric
+        and np.abs(corner.diagonal()).max() <= tiny
+        and corner.min() >= -tiny
+        and (corner > tiny).mean() > _MOSTLY
     )

@@ -20,8 +20,10 @@ from ..data.images import as_images
 # %% auto #0
 __all__ = ["Encoder", "ImageInputs", "Inputs", "Recipe", "TokenInputs", "as_encoder"]
 
-
 # %% ../../nbs/api/encoders/base.ipynb #52832017
+_WHITE = 255
+
+
 class Inputs:
     """Prepared items of one shape, from which batches are cut."""
 
@@ -47,7 +49,7 @@ class ImageInputs(Inputs):
 
     def batch(self, rows: Array) -> Tensor:
         batch = super().batch(rows).permute(0, 3, 1, 2)
-        return batch if batch.is_floating_point() else batch / 255
+        return batch if batch.is_floating_point() else batch / _WHITE
 
 
 class TokenInputs(Inputs):

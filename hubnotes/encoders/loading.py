@@ -105,11 +105,15 @@ def load_pipeline(name: str) -> Any:
 
 
 # %% ../../nbs/api/encoders/loading.ipynb #249a5137
+_NO_LIMIT = 10**9  # a tokenizer without a limit states a huge one
+_USUAL_LIMIT = 512  # tokens
+
+
 def longest_input(model: Any, tokenizer: Any) -> int:
     """The most tokens that both allow; 512 if neither states a limit."""
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", -1)
     table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
     if (padding := getattr(table, "padding_idx", None)) is not None:
         positions -= padding + 1
-    stated = [limit for limit in (positions, tokenizer.model_max_length) if 0 < limit < 10**9]
-    return int(min(stated, default=512))
+    stated = [limit for limit in (positions, tokenizer.model_max_length) if 0 < limit < _NO_LIMIT]
+    return int(min(stated, default=_USUAL_LIMIT))

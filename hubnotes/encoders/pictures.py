@@ -21,8 +21,10 @@ from .resnet import ResNet18
 # %% auto #0
 __all__ = ["embed_pictures"]
 
-
 # %% ../../nbs/api/encoders/pictures.ipynb #b65b5923
+_IMAGENET_SIDE = 224
+
+
 class _PictureFiles(Inputs):
     """Paths, of which only a batch at a time is read and turned into pixels."""
 
@@ -40,7 +42,7 @@ class _ResNetOnFiles(ResNet18):
     def prepare(self, items: Any) -> Inputs:
         pixels_of = super().prepare
         return _PictureFiles(
-            items, lambda paths: pixels_of(square_pictures(paths, side=224)).batch(np.arange(len(paths)))
+            items, lambda paths: pixels_of(square_pictures(paths, side=_IMAGENET_SIDE)).batch(np.arange(len(paths)))
         )
 
 

@@ -30,6 +30,7 @@ __all__ = ["IMAGENET_WEIGHTS", "ResNet18"]
 IMAGENET_WEIGHTS = "timm/resnet18.tv_in1k"
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _SMALL_MAP = 100  # pixels; the cost of the Fourier transforms grows with its square
+_SMALLEST_SIDE, _ENLARGED_SIDE = 28, 32  # pixels; smaller pictures are enlarged
 
 
 class ResNet18(Encoder):
@@ -62,7 +63,7 @@ class ResNet18(Encoder):
 
     def stem(self, images: Tensor) -> Tensor:
         """Resize and normalise images with pixels from 0 to 1, and apply the layers before the blocks."""
-        if size := self.size or (32 if min(images.shape[2:]) < 28 else None):
+        if size := self.size or (_ENLARGED_SIDE if min(images.shape[2:]) < _SMALLEST_SIDE else None):
             images = F.interpolate(images, size, mode="bilinear", antialias=True)
         mean, std = (images.new_tensor(values).view(3, 1, 1) for values in (_MEAN, _STD))
         weight = self.conv.weight

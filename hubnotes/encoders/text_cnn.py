@@ -53,6 +53,9 @@ def _best_responses(table: Tensor, rows: Tensor, filters: nn.ModuleList) -> Tens
 
 
 # %% ../../nbs/api/encoders/text_cnn.ipynb #49564173
+_UNLISTED_SPREAD = 0.1  # times that of the known words' vectors
+
+
 class TextCNN(Encoder):
     """Texts to vectors of 3 x `filters` dimensions.
 
@@ -79,7 +82,7 @@ class TextCNN(Encoder):
         self.max_words = check_count(max_words, "max_words")
         vectors = torch.tensor(as_vectors(table, "word_vectors"), dtype=torch.float32)
         with seeded(seed):
-            unlisted = 0.1 * vectors.std() * torch.randn(_UNLISTED_ROWS, table.shape[1])
+            unlisted = _UNLISTED_SPREAD * vectors.std() * torch.randn(_UNLISTED_ROWS, table.shape[1])
             self.table = nn.Parameter(F.pad(torch.cat([unlisted, vectors]), (0, 0, 1, 0)))
             self.filters = nn.ModuleList(
                 nn.Conv1d(table.shape[1], check_count(filters, "filters"), width) for width in _WIDTHS

@@ -27,8 +27,10 @@ from .losses import Loss, as_loss
 # %% auto #0
 __all__ = ["CollapseWarning", "DivergenceError", "Module", "filled_recipe", "train"]
 
-
 # %% ../../nbs/api/encoders/training.ipynb #4b71ece3
+_MOMENTUM = 0.9
+
+
 def filled_recipe(encoder: nn.Module, batch_size: int | None, learning_rate: float | None) -> Recipe:
     """The encoder's recipe, with the settings that are not None."""
     recipe = as_encoder(encoder).recipe
@@ -41,7 +43,7 @@ def filled_recipe(encoder: nn.Module, batch_size: int | None, learning_rate: flo
 
 def _optimizer(recipe: Recipe, weights: list[nn.Parameter]) -> torch.optim.Optimizer:
     if recipe.optimizer == "sgd":
-        return torch.optim.SGD(weights, recipe.learning_rate, momentum=0.9, fused=True)
+        return torch.optim.SGD(weights, recipe.learning_rate, momentum=_MOMENTUM, fused=True)
     return torch.optim.Adam(weights, recipe.learning_rate, fused=True)
 
 

@@ -33,6 +33,9 @@ def _percent(values: pd.Series, sign: str = "") -> str:
 
 
 # %% ../../nbs/api/experiments/classifier_tables.ipynb #451dec99
+_PAPER_LABELS = 1600  # labelled texts in the paper's experiment
+
+
 def accuracy_table(results: pd.DataFrame) -> pd.DataFrame:
     """Each condition's accuracy, its gain over the same model alone, and the paper's figure if it has one."""
     same_draw = ["dataset", "n_labelled", "model", "seed"]
@@ -42,7 +45,9 @@ def accuracy_table(results: pd.DataFrame) -> pd.DataFrame:
         .groupby([results[key] for key in same_draw])
         .transform("max")
     )
-    in_paper = (results["dataset"] == "ag_news") & (results["n_labelled"] == 1600) & (results["model"] == "paper")
+    in_paper = (
+        (results["dataset"] == "ag_news") & (results["n_labelled"] == _PAPER_LABELS) & (results["model"] == "paper")
+    )
     rows = results.assign(
         condition=conditions(results),
         gain=(results["accuracy"] - alone).where(results["size"] != ALONE),

@@ -37,6 +37,7 @@ __all__ = ["ALONE", "Run", "pool_and_test", "run_classifiers", "runs", "with_cla
 
 # %% ../../nbs/api/experiments/classifiers.ipynb #c63a5ea7
 _FEWEST_TEXTS, _SPLIT_SEED = 20, 2
+_ONE_TEST_TEXT_IN = 5
 
 
 def pool_and_test(dataset: Dataset, *, public: bool = False) -> tuple[Dataset, Dataset]:
@@ -47,7 +48,9 @@ def pool_and_test(dataset: Dataset, *, public: bool = False) -> tuple[Dataset, D
         return dataset, PUBLIC_TEST_SETS[dataset.name]()
     if len(dataset) < _FEWEST_TEXTS:
         raise ValueError(f"{dataset.name} has {len(dataset)} texts. The study needs at least {_FEWEST_TEXTS}.")
-    test, pool = np.split(np.random.default_rng(_SPLIT_SEED).permutation(len(dataset)), [len(dataset) // 5])
+    test, pool = np.split(
+        np.random.default_rng(_SPLIT_SEED).permutation(len(dataset)), [len(dataset) // _ONE_TEST_TEXT_IN]
+    )
     return dataset.take(pool), dataset.take(test)
 
 

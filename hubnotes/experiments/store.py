@@ -25,6 +25,7 @@ __all__ = ["Compute", "Entry", "fill_from_cluster"]
 # %% ../../nbs/api/experiments/store.ipynb #e70b3eac
 _FORMAT = "hubnotes run"
 Compute: TypeAlias = Callable[[], tuple[dict[str, Array], dict[str, Any]]]
+_KEY_LENGTH = 24
 
 
 class Entry:
@@ -32,7 +33,7 @@ class Entry:
 
     def __init__(self, folder: Path, recipe: dict[str, Any]) -> None:
         self.recipe = recipe
-        self.key = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:24]
+        self.key = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:_KEY_LENGTH]
         self.path = folder / f"{self.key}.npz"
 
     def ensure(self, compute: Compute) -> dict[str, Any]:

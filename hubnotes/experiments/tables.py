@@ -143,9 +143,12 @@ def summarise(
 
 
 # %% ../../nbs/api/experiments/tables.ipynb #101df28e
+_UPPER_QUANTILE = 0.975  # of a 95% interval
+
+
 def _paired_test(differences: pd.Series) -> dict[str, float]:
     count, mean, error = differences.count(), differences.mean(), differences.sem()
-    margin = stdtrit(count - 1, 0.975) * error
+    margin = stdtrit(count - 1, _UPPER_QUANTILE) * error
     p_value = 2 * stdtr(count - 1, -abs(mean) / error) if error > 0 else np.nan
     return {"difference": mean, "low": mean - margin, "high": mean + margin, "p": p_value, "seeds": count}
 

@@ -12,8 +12,10 @@ from ..data.checks import Array
 # %% auto #0
 __all__ = ["predict_labels", "vote_shares", "winning_class"]
 
-
 # %% ../../nbs/api/explain/vote.ipynb #c5f38d5b
+_NUDGE = 1e-9  # makes the winner of a tie the largest share
+
+
 def winning_class(neighbor_classes: Array) -> Array:
     """The winner for each row of class numbers, shape (queries, k), nearest first."""
     rows = np.arange(len(neighbor_classes))
@@ -28,7 +30,7 @@ def vote_shares(neighbor_classes: Array, n_classes: int) -> Array:
     shares = np.zeros((len(rows), n_classes))
     np.add.at(shares, (rows[:, None], neighbor_classes), 1)
     tied = (shares == shares.max(axis=1, keepdims=True)).sum(axis=1) > 1
-    shares[rows, winning_class(neighbor_classes)] += 1e-9 * tied
+    shares[rows, winning_class(neighbor_classes)] += _NUDGE * tied
     return np.asarray(shares / shares.sum(axis=1, keepdims=True))
 
 

@@ -23,6 +23,7 @@ __all__ = ["InvertedSoftmax", "Sinkhorn"]
 
 # %% ../../nbs/api/hubs/balancing.ipynb #d485390e
 _ITEMS_FOR_SPREAD = 256
+_ONLY_ROUNDING = 1e-12  # times the largest score
 
 
 def _default_beta(space: Space, bank_size: int) -> float:
@@ -30,7 +31,7 @@ def _default_beta(space: Space, bank_size: int) -> float:
         space.map_bank(lambda _, base: base, bank_size, items=sample_rows(len(space), _ITEMS_FOR_SPREAD))
     )
     spread = float(np.nanstd(base))
-    return 2 / spread if spread > 1e-12 * np.nanmax(np.abs(base)) else 1.0
+    return 2 / spread if spread > _ONLY_ROUNDING * np.nanmax(np.abs(base)) else 1.0
 
 
 # %% ../../nbs/api/hubs/balancing.ipynb #05976447

@@ -26,8 +26,10 @@ from .space import Space, places_in, sample_rows
 # %% auto #0
 __all__ = ["MAX_EMPIRICAL", "MutualProximity"]
 
-
 # %% ../../nbs/api/hubs/mutual_proximity.ipynb #4fe7d714
+_LEAST_RELATIVE_SPREAD, _LEAST_SPREAD = 1e-9, 1e-150  # equal distances must not divide by zero
+
+
 def _normal_fits(metric: Metric, _: slice, base: Array) -> Array:
     """The mean and standard deviation of each row's distances, shape (rows, 2)."""
     itself = np.isnan(base)
@@ -37,7 +39,7 @@ def _normal_fits(metric: Metric, _: slice, base: Array) -> Array:
     distances -= mean[:, None]
     distances[itself] = 0
     spread = np.sqrt(np.vecdot(distances, distances) / count)
-    return np.column_stack([mean, np.maximum(spread, 1e-9 * mean + 1e-150)])
+    return np.column_stack([mean, np.maximum(spread, _LEAST_RELATIVE_SPREAD * mean + _LEAST_SPREAD)])
 
 
 def _query_fits(queries: Rows, own: Array, gallery: Rows, metric: Metric, size: int) -> Array:
@@ -54,6 +56,7 @@ def _surprise(distances: Array, fits: Array) -> Array:
 
 # %% ../../nbs/api/hubs/mutual_proximity.ipynb #094bbac2
 MAX_EMPIRICAL = 10_000
+_OWN_ROUNDING, _LARGEST_ROUNDING = 1e-10, 1e-12  # times a distance itself, and times the largest
 
 
 def _share_not_farther(gallery: Rows, metric: Metric, plain: Neighbors, own: Array) -> Array:
@@ -61,7 +64,7 @@ def _share_not_farther(gallery: Rows, metric: Metric, plain: Neighbors, own: Arr
     shares = np.empty(plain.indices.shape)
     items, places = np.unique(plain.indices, return_inverse=True)
     reach = (
-        plain.distances * (1 + 1e-10) + 1e-12 * plain.distances.max()
+        plain.distances * (1 + _OWN_ROUNDING) + _LARGEST_ROUNDING * plain.distances.max()
     )  # equal distances, up to rounding, are not farther
 
     def count(part: slice, base: Array) -> None:
@@ -79,6 +82,7 @@ def _share_not_farther(gallery: Rows, metric: Metric, plain: Neighbors, own: Arr
 
 # %% ../../nbs/api/hubs/mutual_proximity.ipynb #799568b1
 _SCORES_AT_ONCE = 2**20
+_FIRST_DEPTH = 8  # plain neighbours for each one wanted
 
 
 def _rerank(
@@ -89,7 +93,7 @@ def _rerank(
     best = Neighbors.unchecked(
         np.empty((len(queries), k), dtype=np.int64), np.empty((len(queries), k)), len(searcher.gallery)
     )
-    unsettled, depth = np.arange(len(queries)), 8 * k
+    unsettled, depth = np.arange(len(queries)), _FIRST_DEPTH * k
     while len(unsettled):
         depth, settled = min(depth, available), np.empty(len(unsettled), dtype=bool)
         for part in slices(len(unsettled), max(1, _SCORES_AT_ONCE // depth)):
@@ -105,6 +109,9 @@ def _rerank(
 
 
 # %% ../../nbs/api/hubs/mutual_proximity.ipynb #2646cad0
+_TIED_WITHIN = 1e-9
+
+
 @dataclass(frozen=True, kw_only=True)
 class MutualProximity(Reduction):
     """Mutual proximity.
@@ -144,7 +151,7 @@ class MutualProximity(Reduction):
         def by_counting(rows: Array, plain: Neighbors) -> tuple[Array, Array]:
             # Items tied with the last may continue past it, so their counts are not final.
             saw_all = plain.k == len(gallery) - int((own >= 0).any())
-            final = (plain.distances * (1 + 1e-9) < plain.distances[:, -1:]) | saw_all
+            final = (plain.distances * (1 + _TIED_WITHIN) < plain.distances[:, -1:]) | saw_all
             shares = _share_not_farther(gallery, metric, plain, own[rows])
             return np.where(final, shares, np.inf), np.full(len(rows), plain.k / len(gallery))
 

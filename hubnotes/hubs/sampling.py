@@ -18,6 +18,8 @@ __all__ = ["estimate_hubness"]
 
 # %% ../../nbs/api/hubs/sampling.ipynb #030acec6
 _GROUPS = 20
+_FEWEST_IN_A_GROUP = 5
+_UPPER_QUANTILE = 0.975  # of a 95% interval
 
 
 def _skewness_of_all(counts: Array, sampled: int, total: int) -> float:
@@ -40,7 +42,7 @@ def estimate_hubness(neighbors: Neighbors, *, n_queries: int) -> pd.DataFrame:
         How many queries there are in all.
     """
     measured = hubness(neighbors)
-    check_count(len(neighbors), "The number of sampled queries", minimum=5 * _GROUPS)
+    check_count(len(neighbors), "The number of sampled queries", minimum=_FEWEST_IN_A_GROUP * _GROUPS)
     check_count(n_queries, "n_queries", minimum=len(neighbors))
 
     def estimate(left_out: Array) -> list[float]:
@@ -57,6 +59,6 @@ def estimate_hubness(neighbors: Neighbors, *, n_queries: int) -> pd.DataFrame:
     least, slot = measured.hub_threshold, (1 - len(neighbors) / n_queries) / neighbors.indices.size
     whole[1] -= slot * least * np.sum(measured.counts == least)
     variance[1] += slot**2 * least * (least + 1) * np.sum(measured.counts == least + 1)
-    margin = stdtrit(_GROUPS - 1, 0.975) * np.sqrt(variance)
+    margin = stdtrit(_GROUPS - 1, _UPPER_QUANTILE) * np.sqrt(variance)
     low, high = np.maximum(whole - margin, [-np.inf, 0]), np.minimum(whole + margin, [np.inf, 1])
     return pd.DataFrame({"estimate": whole, "low": low, "high": high}, index=["skewness", "hub_share"])

@@ -44,6 +44,7 @@ def _slots_by_count(counts: Array) -> tuple[Array, Array]:
 _GRID_POINTS, _STEPS = 150, 50
 _LEAST_SPREAD = 0.1  # the variance of log N that chance alone gives at a mean of ten
 _FAR_TAIL = 1e-4  # the starting weight of each e-fold of counts, so that one huge hub can be found
+_NEVER_ZERO = 1e-300
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class _Reference:
         log_width = np.gradient(grid) / grid
         weights = np.exp(-((np.log(grid / self.mean) - spread / 2) ** 2) / (2 * spread)) * log_width
         weights = weights / weights.sum() + _FAR_TAIL * log_width
-        chances = _thinned(seen, grid, asked, self.queries) + 1e-300
+        chances = _thinned(seen, grid, asked, self.queries) + _NEVER_ZERO
         for _ in range(_STEPS):
             weights *= shares / (chances @ weights) @ chances
         return float(weights[grid >= self.threshold].sum())
@@ -119,6 +120,10 @@ _GROUPS = 20
 _SLOTS_AN_ITEM = 10
 _MODEL_ERROR = 0.15  # of the estimate, where nearly all of the M queries are missing
 _FEWEST_QUERIES, _FEWEST_MEETINGS = 50, 100
+_UPPER_QUANTILE, _GATE_QUANTILE = (
+    0.975,
+    0.9995,
+)  # of the 95% interval that is shown, and of the wider one that a gate must pass
 
 
 @dataclass(frozen=True)
@@ -157,10 +162,10 @@ def hub_share(neighbors: Neighbors, *, n_all_queries: int, own_queries: bool) ->
         low, high = np.clip(np.sqrt(estimate) + errors * error * np.array([-1, 1]), 0, 1) ** 2
         return float(low * (1 - model_error)), float(min(1, high * (1 + model_error)))
 
-    low, high = interval(stdtrit(len(groups) - 1, 0.975), _MODEL_ERROR * max(0, 1 - asked / wanted))
+    low, high = interval(stdtrit(len(groups) - 1, _UPPER_QUANTILE), _MODEL_ERROR * max(0, 1 - asked / wanted))
     too_few = asked < _FEWEST_QUERIES or (asked * k) ** 2 / (2 * n_gallery) < _FEWEST_MEETINGS
     if asked >= wanted:
-        most = interval(stdtrit(len(groups) - 1, 0.9995), 0)[1]
+        most = interval(stdtrit(len(groups) - 1, _GATE_QUANTILE), 0)[1]
     elif too_few or asked < n_all_queries:
         least, most = _bounds(reference, counts, without, asked)
         low, high = (min(least, estimate), max(most, estimate)) if too_few else (low, high)

@@ -65,6 +65,9 @@ def search_metric(steps: Sequence[Reduction], metric: Metric) -> Metric:
 
 
 # %% ../../nbs/api/index/fix.ipynb #1848cd34
+_ONLY_ROUNDING = 1e-6  # times the largest distance
+
+
 @dataclass(frozen=True, eq=False)
 class Fix:
     """The `steps` of a reduction with the `states` that they learned, searched under `metric`."""
@@ -81,7 +84,7 @@ class Fix:
         if (
             space.metric == PRECOMPUTED
             and any(step.needs_distance for step in steps)
-            and space.gallery.min() < -1e-6 * space.gallery.max()
+            and space.gallery.min() < -_ONLY_ROUNDING * space.gallery.max()
         ):
             raise ValueError(f"{steps[-1].name} needs true distances, but some are negative. Try 'csls'.")
         for step in steps:

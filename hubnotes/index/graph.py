@@ -38,6 +38,9 @@ def estimator_vectors(estimator: BaseEstimator, X: Any, *, reset: bool) -> Vecto
 
 
 # %% ../../nbs/api/index/graph.ipynb #59e4ebd1
+_ABOVE_ZERO = 1e-3  # times the scores' range
+
+
 def _both_ways(graph: csr_matrix) -> csr_matrix:
     edges, count = graph.tocoo(), graph.shape[0]
     start, end = edges.row.astype(np.int64), edges.col.astype(np.int64)
@@ -112,7 +115,7 @@ class NeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         self._n_features_out = len(self.index_)
         others = self.index_.search(k=max(1, self.width_ - 1))
         lowest = others.distances.min()
-        self.shift_ = -lowest + 1e-3 * np.ptp(others.distances) if lowest < 0 else 0.0
+        self.shift_ = -lowest + _ABOVE_ZERO * np.ptp(others.distances) if lowest < 0 else 0.0
         indices = np.column_stack([np.arange(len(others)), others.indices])
         distances = np.column_stack([np.zeros(len(others)), others.distances + self.shift_])
         graph = self._graph(indices[:, : self.width_], distances[:, : self.width_])

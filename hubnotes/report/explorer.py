@@ -21,8 +21,10 @@ from .page import TEMPLATES, cards
 # %% auto #0
 __all__ = ["Explorer"]
 
-
 # %% ../../nbs/api/report/explorer.ipynb #1a4ad024
+_ITEMS_OFFERED, _QUERIES_SHOWN = 50, 10
+
+
 class Explorer:
     """The controls `metric`, `reduction`, `k`, `hub` and `query`, and the view that follows them."""
 
@@ -54,7 +56,7 @@ class Explorer:
                 self._found = self.report.tried[self.reduction.value].nearest(self.k.value)
                 self._measured = hubness(self._found)
                 counts, gallery = self._measured.counts, self.report.gallery
-                top = [int(place) for place in np.argsort(-counts, kind="stable")[:50] if counts[place]]
+                top = [int(place) for place in np.argsort(-counts, kind="stable")[:_ITEMS_OFFERED] if counts[place]]
                 self.hub.options = [(f"{gallery.ids[place]}: {counts[place]:,} queries", place) for place in top]
                 self.hub.index = 0
         finally:
@@ -78,7 +80,7 @@ class Explorer:
             measured=self._measured,
             hub=self._gallery_cards([self.hub.value])[0],
             n_captured=len(captured),
-            captured=self._query_cards(captured[sample_rows(len(captured), 10)]),
+            captured=self._query_cards(captured[sample_rows(len(captured), _QUERIES_SHOWN)]),
             query=self._query_cards([self.query.value])[0],
             neighbors={
                 fix: self._gallery_cards(report.tried[fix].indices[self.query.value, : self.k.value])

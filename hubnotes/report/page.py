@@ -28,15 +28,17 @@ from .wording import advice, findings, verdict
 # %% auto #0
 __all__ = ["TEMPLATES", "cards", "render"]
 
-
 # %% ../../nbs/api/report/page.ipynb #527fd26d
+_THUMBNAIL_SIDE = 96
+
+
 def _data_address(png: io.BytesIO) -> str:
     return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
 
 
 def _thumbnail(item: Any) -> str | None:
     if isinstance(item, Path | Image.Image):
-        pixels = stack_pictures([item], max_side=96)[0]
+        pixels = stack_pictures([item], max_side=_THUMBNAIL_SIDE)[0]
     elif np.ndim(item) in (2, 3):
         values = to_numpy(item, "items")
         if values.dtype != np.uint8:  # only for show, so any range of values will do
@@ -46,7 +48,7 @@ def _thumbnail(item: Any) -> str | None:
     else:
         return None
     picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    picture.thumbnail((96, 96))
+    picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
     picture.save(png := io.BytesIO(), "png")
     return _data_address(png)
 
@@ -89,15 +91,21 @@ def _fix_plots(report: Diagnosis) -> str:
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("hubnotes.report", ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
+_HUBS_SHOWN, _TEXTS_SHOWN, _OTHER_QUERIES_SHOWN = 10, 3, 8
 
 
 def render(report: Diagnosis, *, standalone: bool) -> str:
     """The report as a whole page, or as a fragment for a notebook."""
-    hubs = cards(report.gallery, report.hubs.head(10))
+    hubs = cards(report.gallery, report.hubs.head(_HUBS_SHOWN))
     for hub in hubs:
         captured = report.captured(hub["id"])
         hub["queries"] = cards(
-            report.queries, captured.iloc[sample_rows(len(captured), 3 if captured.columns.isin(["text"]).any() else 8)]
+            report.queries,
+            captured.iloc[
+                sample_rows(
+                    len(captured), _TEXTS_SHOWN if captured.columns.isin(["text"]).any() else _OTHER_QUERIES_SHOWN
+                )
+            ],
         )
     return TEMPLATES.get_template("page.html.jinja").render(
         report=report,

@@ -25,10 +25,12 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ["Report"]
 
-
 # %% ../../nbs/api/report/report.ipynb #d8d0a56c
+_DECIMALS = 6
+
+
 def _records(table: pd.DataFrame) -> Any:
-    return json.loads(table.to_json(orient="records", double_precision=6, date_format="iso"))
+    return json.loads(table.to_json(orient="records", double_precision=_DECIMALS, date_format="iso"))
 
 
 def _as_json(found: Diagnosis) -> dict[str, Any]:
@@ -43,7 +45,7 @@ def _as_json(found: Diagnosis) -> dict[str, Any]:
         "n_gallery": found.neighbors.n_gallery,
         "dimensions": found.gallery.vectors.shape[1],
         "read": found.read,
-        "hub_share": {name: round(value, 6) for name, value in asdict(found.hub_share).items()},
+        "hub_share": {name: round(value, _DECIMALS) for name, value in asdict(found.hub_share).items()},
         "severity": found.severity,
         "verdict": verdict(found),
         "findings": findings(found),
@@ -67,6 +69,9 @@ def _as_json(found: Diagnosis) -> dict[str, Any]:
 
 
 # %% ../../nbs/api/report/report.ipynb #030edfd6
+_LINE_WIDTH = 100
+
+
 class Report(Diagnosis):
     """The result of `audit`: a `Diagnosis`, with its words, its page and its JSON."""
 
@@ -86,7 +91,7 @@ class Report(Diagnosis):
         return advice(self)
 
     def __repr__(self) -> str:
-        wrapper = textwrap.TextWrapper(100, break_long_words=False, break_on_hyphens=False)
+        wrapper = textwrap.TextWrapper(_LINE_WIDTH, break_long_words=False, break_on_hyphens=False)
         points = [wrapper.fill(f"- {line}").replace("\n", "\n  ") for line in self.findings]
         code = [f"    {self.recommendation.code}"] if self.recommendation else []
         return "\n".join([*map(wrapper.fill, [*self.read, self.verdict]), *points, wrapper.fill(self.advice), *code])

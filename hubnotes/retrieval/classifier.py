@@ -52,6 +52,7 @@ _PROBE = "A sentence that shows whether the encoder is still the same."
 
 
 _SAMPLED = 500  # texts, and characters of each
+_FOREIGN_SHARE = 1 / 5  # of the texts; above it the multilingual model is the default
 
 
 def _is_foreign(text: str) -> bool:
@@ -62,7 +63,7 @@ def _is_foreign(text: str) -> bool:
 def default_encoder(texts: Sequence[str]) -> str:
     """The English encoder, unless a fifth of the texts are largely in a script other than Latin."""
     sample = texts[:: parts_needed(len(texts), _SAMPLED)]
-    return MULTILINGUAL_ENCODER if np.mean([*map(_is_foreign, sample)]) > 1 / 5 else DEFAULT_ENCODER
+    return MULTILINGUAL_ENCODER if np.mean([*map(_is_foreign, sample)]) > _FOREIGN_SHARE else DEFAULT_ENCODER
 
 
 # %% ../../nbs/api/retrieval/classifier.ipynb #7d429072
@@ -89,6 +90,10 @@ def _as_classes(labels: Any, count: int) -> tuple[Array, Array]:
 
 
 # %% ../../nbs/api/retrieval/classifier.ipynb #b46a3a21
+_PAIR_DOCUMENTS, _KERNEL_DOCUMENTS = 5, 20  # documents that each kind of reader gets by default
+_SMALLEST_BATCH, _LARGEST_BATCH = 16, 2048
+
+
 class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """Classify each text by reading it beside the documents that it retrieves.
 
@@ -173,7 +178,9 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         names, classes = _as_classes(labels, len(texts))
         seed = check_count(self.random_state, "random_state", minimum=0)
         k = check_count(
-            (5 if self.reader else 20) if self.n_documents is None else self.n_documents, "n_documents", minimum=0
+            (_PAIR_DOCUMENTS if self.reader else _KERNEL_DOCUMENTS) if self.n_documents is None else self.n_documents,
+            "n_documents",
+            minimum=0,
         )
         _refuse_unused_settings(self)
         if self.reduction is not None:
@@ -216,7 +223,11 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """
         check_is_fitted(self)
         texts = as_texts(texts, "texts")
-        step = int(np.clip(_PROBABILITIES_AT_ONCE // (max(self.model_.k, 1) * len(self.classes_)), 16, 2048))
+        step = int(
+            np.clip(
+                _PROBABILITIES_AT_ONCE // (max(self.model_.k, 1) * len(self.classes_)), _SMALLEST_BATCH, _LARGEST_BATCH
+            )
+        )
         for part in progress_bar(
             slices(len(texts), step), label="classifying", show=self.progress and len(texts) > step
         ):
@@ -369,6 +380,9 @@ def _save(classifier: RetrievalClassifier, folder: Path | str) -> None:
 
 
 # %% ../../nbs/api/retrieval/classifier.ipynb #ce5c96f3
+_SAME_VECTOR = 2e-3  # what another machine's rounding may change
+
+
 def _saved_encoders(classifier: RetrievalClassifier, conventions: dict[str, str] | None) -> Iterator[TextVectors]:
     """The ways in which a saved classifier may have used its encoder."""
     yield (declared := classifier._text_vectors(str(classifier.encoder), **conventions or {}))
@@ -385,7 +399,7 @@ def _load(kind: type[Loaded], folder: Path | str, changes: dict[str, Any]) -> Lo
         loaded = kind(**settings["parameters"] | changes)
         for vectors_of in _saved_encoders(loaded, settings.get("conventions")):
             probe = vectors_of([_PROBE])
-            if probe.shape == arrays["probe"].shape and np.allclose(probe, arrays["probe"], atol=2e-3):
+            if probe.shape == arrays["probe"].shape and np.allclose(probe, arrays["probe"], atol=_SAME_VECTOR):
                 break
         else:
             raise ValueError(

@@ -34,8 +34,10 @@ __all__ = [
     "unit",
 ]
 
-
 # %% ../../nbs/api/retrieval/kernel_reader.ipynb #ff5cfcd4
+_NEVER_ZERO = 1e-30
+
+
 class Features(NamedTuple):
     """The corpus as the reader sees it, one row a document."""
 
@@ -72,7 +74,7 @@ class Reader:
 
 def unit(rows: Array) -> Array:
     """Rows of length 1; zero rows stay zero."""
-    return np.asarray(rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30))
+    return np.asarray(rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), _NEVER_ZERO))
 
 
 # %% ../../nbs/api/retrieval/kernel_reader.ipynb #9a15dd75
@@ -137,7 +139,7 @@ def choose_kernel(labelled: Labelled) -> Kernel:
 
     def left_out_fit(kernel: Kernel) -> float:
         scores = left_out_scores(_combined(parts, kernel), targets, kernel.penalty)
-        return float((scores * targets).sum() / max(np.linalg.norm(scores), 1e-30))  # the scale is fitted later
+        return float((scores * targets).sum() / max(np.linalg.norm(scores), _NEVER_ZERO))  # the scale is fitted later
 
     return max(_KERNELS, key=left_out_fit)
 
@@ -220,6 +222,8 @@ def _regressions(features: Features, labelled: Labelled, held_out: Array, kernel
 
 # %% ../../nbs/api/retrieval/kernel_reader.ipynb #19824da1
 _TYPICAL_MIX = 3.0
+_LEAST_LIKELIHOOD = 1e-4
+_LOG_MIX_LIMIT, _MIX_TOLERANCE = 5, 1e-5
 
 
 def _best_mix(scores: Array, weights: Array, targets: Array) -> Array:
@@ -228,14 +232,21 @@ def _best_mix(scores: Array, weights: Array, targets: Array) -> Array:
     def loss(logs: Array) -> tuple[float, Array]:
         read = softmax(np.tensordot(np.exp(logs).astype(np.float32), scores, 1), axis=2)
         right = weights * np.einsum("nkc,nc->nk", read, targets)
-        likelihood = right.sum(axis=1, keepdims=True) + 1e-4  # a wrong label must not outweigh all else
+        likelihood = right.sum(axis=1, keepdims=True) + _LEAST_LIKELIHOOD  # a wrong label must not outweigh all else
         slope = (weights[..., None] * targets[:, None] - right[..., None]) * read / likelihood[..., None]
         apart, size = logs - logs.mean(), logs.mean() - np.log(_TYPICAL_MIX)
         prior = apart @ apart + 2 * size**2
         gradient = 2 * apart + 4 * size / 3 - np.exp(logs) * np.tensordot(scores, slope, 3)
         return -np.log(likelihood).sum(dtype=np.float64) + prior, gradient
 
-    best = minimize(loss, np.log(np.full(3, _TYPICAL_MIX)), jac=True, method="L-BFGS-B", bounds=[(-5, 5)] * 3, tol=1e-5)
+    best = minimize(
+        loss,
+        np.log(np.full(3, _TYPICAL_MIX)),
+        jac=True,
+        method="L-BFGS-B",
+        bounds=[(-_LOG_MIX_LIMIT, _LOG_MIX_LIMIT)] * 3,
+        tol=_MIX_TOLERANCE,
+    )
     return np.asarray(np.exp(best.x), dtype=np.float32)
 
 

@@ -29,8 +29,10 @@ from .vectors import TextVectors
 # %% auto #0
 __all__ = ["PairModel", "PairReader"]
 
-
 # %% ../../nbs/api/retrieval/pair_model.ipynb #64d1a26c
+_DEFAULT_TOKENS, _FEWEST_TOKENS = 256, 8
+
+
 class PairReader(nn.Module):
     """log p(y | x, z) from the Hugging Face model `name`; with no documents, log p(y | x)."""
 
@@ -38,7 +40,7 @@ class PairReader(nn.Module):
         super().__init__()
         self.model, self.tokenizer = load_model(name), AutoTokenizer.from_pretrained(name)
         longest = longest_input(self.model, self.tokenizer)
-        self.max_tokens = min(check_count(max_tokens or 256, "max_tokens", minimum=8), longest)
+        self.max_tokens = min(check_count(max_tokens or _DEFAULT_TOKENS, "max_tokens", minimum=_FEWEST_TOKENS), longest)
         self.head = nn.Linear(self.model.config.hidden_size, n_classes)
         nn.init.xavier_uniform_(self.head.weight)
         nn.init.zeros_(self.head.bias)
@@ -94,6 +96,9 @@ class _MarginalLoss:
 
 
 # %% ../../nbs/api/retrieval/pair_model.ipynb #bb9840cb
+_TEXTS_AT_ONCE = 16
+
+
 class PairModel(Encoder):
     """The paper's classifier on `corpus`, which `vectors_of` has embedded. It retrieves `k` documents, or none."""
 
@@ -183,7 +188,7 @@ class PairModel(Encoder):
     def evidence(self, texts: Sequence[str], documents: Array | None = None) -> Evidence:
         """What the model makes of `texts`, with the documents that it retrieves or with those given."""
         order, parts = np.argsort([len(text) for text in texts]), []
-        for rows in (order[part] for part in slices(len(order), 16)):
+        for rows in (order[part] for part in slices(len(order), _TEXTS_AT_ONCE)):
             found, similarities, read = self(
                 [texts[row] for row in rows], None if documents is None else documents[rows]
             )

@@ -75,6 +75,9 @@ def write_sheet(pairs: pd.DataFrame, folder: Path | str) -> Path:
 
 
 # %% ../../nbs/api/retrieval/ratings.ipynb #7a0cd529
+_HIGHEST_RATING = 5
+
+
 def _read_columns(path: Path, names: Sequence[str]) -> pd.DataFrame:
     table = read_table(path, wanted=names)
     found = {name: str(find_column(path, list(table.cells), [name], name, needed=True)) for name in names}
@@ -89,7 +92,7 @@ def _read_sheet(path: Path, known: set[str]) -> pd.Series:
             problem = "a second time" if name in ratings else "which the key does not have"
             raise ValueError(f"{path} row {row} names {name!r}, {problem}. Use one copy of the sheet for each rater.")
         ratings[name] = pd.to_numeric(unicodedata.normalize("NFKC", cell).replace(",", "."), errors="coerce")
-        if cell.strip() and not 0 <= ratings[name] <= 5:
+        if cell.strip() and not 0 <= ratings[name] <= _HIGHEST_RATING:
             raise ValueError(
                 f"{path} row {row} has the rating {cell!r:.30}. Write a number from 0 to 5, or leave it empty."
             )

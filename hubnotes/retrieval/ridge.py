@@ -18,6 +18,7 @@ __all__ = ["gaussian", "kernel_ridge", "kernel_sum", "left_out_scores", "linear_
 
 # %% ../../nbs/api/retrieval/ridge.ipynb #aa51d322
 _KERNEL_ENTRIES = 2**20  # at once
+_FEWEST_ROWS = 64  # in one step
 
 
 def gaussian(rows: Array, others: Array) -> Array:
@@ -29,7 +30,7 @@ def gaussian(rows: Array, others: Array) -> Array:
 
 def kernel_sum(rows: Array, anchors: Array, coefficients: Array) -> Array:
     """`gaussian(rows, anchors) @ coefficients`, in bounded memory."""
-    parts = slices(len(rows), max(64, _KERNEL_ENTRIES // max(len(anchors), 1)))
+    parts = slices(len(rows), max(_FEWEST_ROWS, _KERNEL_ENTRIES // max(len(anchors), 1)))
     return np.concatenate(map_threads(lambda part: gaussian(rows[part], anchors) @ coefficients, parts))
 
 
@@ -54,15 +55,18 @@ def left_out_scores(kernel: Array, targets: Array, penalty: float) -> Array:
 
 
 # %% ../../nbs/api/retrieval/ridge.ipynb #5dea2602
+_NEVER_ZERO = 1e-30
+
+
 def linear_ridge(features: Any, weights: Array, targets: Array, penalty: float, steps: int = 15) -> Array:
     """The coefficients, shape (features, classes), after `steps` iterations."""
     residual = features.T @ (weights[:, None] * targets)
     solution, direction, squares = np.zeros_like(residual), residual.copy(), np.square(residual).sum(axis=0)
     for _ in range(steps):
         image = features.T @ (weights[:, None] * (features @ direction)) + penalty * direction
-        length = squares / np.maximum((direction * image).sum(axis=0), 1e-30)
+        length = squares / np.maximum((direction * image).sum(axis=0), _NEVER_ZERO)
         solution += length * direction
         residual -= length * image
         before, squares = squares, np.square(residual).sum(axis=0)
-        direction = residual + squares / np.maximum(before, 1e-30) * direction
+        direction = residual + squares / np.maximum(before, _NEVER_ZERO) * direction
     return np.asarray(solution)

@@ -26,6 +26,8 @@ __all__ = ["TextVectors"]
 
 # %% ../../nbs/api/retrieval/vectors.ipynb #fe8b8ac9
 _CHUNK = 1024  # texts between two writes
+_NAME_LENGTH = 24
+_SECONDS_TO_WAIT = 600  # for another process that writes to the cache
 
 
 class TextVectors:
@@ -52,7 +54,7 @@ class TextVectors:
     @cached_property
     def fingerprint(self) -> str:
         """Changes with the encoder's weights and settings."""
-        return encoder_fingerprint(self.encoder)[:24]
+        return encoder_fingerprint(self.encoder)[:_NAME_LENGTH]
 
     @property
     def path(self) -> Path:
@@ -65,7 +67,7 @@ class TextVectors:
         if on_disk:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
-            with closing(sqlite3.connect(self.path if on_disk else ":memory:", timeout=600)) as database:
+            with closing(sqlite3.connect(self.path if on_disk else ":memory:", timeout=_SECONDS_TO_WAIT)) as database:
                 database.execute("CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector BLOB)")
                 yield database
         except sqlite3.Error as error:

@@ -264,7 +264,10 @@ class _Walk:
 
 
 # %% ../../nbs/api/runtime/code.ipynb #58ccebd3
+_HASH_LENGTH = 16
+
+
 def code_hash(value: Any, *, with_hubnotes: bool = True) -> str:
     """The hash of a function, a class or an object, and of all that it reaches, `with_hubnotes` or without."""
     walk = _Walk(_WITHOUT_EFFECT if with_hubnotes else ("hubnotes.",))
-    return hashlib.sha256(walk.text(value).encode()).hexdigest()[:16]
+    return hashlib.sha256(walk.text(value).encode()).hexdigest()[:_HASH_LENGTH]

@@ -25,6 +25,9 @@ __all__ = ["ApproximateSearch"]
 
 # %% ../../nbs/api/search/approximate.ipynb #90c15cc6
 _NUMBERS_AT_ONCE, _VISITS_AT_ONCE = 2**20, 2**23
+_SMALLEST_MEAN_CELL = 400  # items
+_SAMPLES_PER_CELL, _KMEANS_ROUNDS = 64, 10
+_FARTHEST = 1e9  # keeps an outlier's squares inside float32
 
 
 def _groups(labels: Array, count: int) -> list[Array]:
@@ -39,9 +42,9 @@ class _Cells:
         penalty = (score.offset - typical_score) / score.scale * (1 if score.metric == "euclidean" else 2)
         penalty -= squared_norms(gallery.vectors) if score.metric == "dot" else 0
         height = np.sqrt(penalty - penalty.min())
-        self.count = min(round(count**0.5), count // 400)
-        sample = np.sort(np.random.default_rng(0).permutation(count)[: 64 * self.count])
-        self.means = faiss.Kmeans(dim + 1, self.count, niter=10)
+        self.count = min(round(count**0.5), count // _SMALLEST_MEAN_CELL)
+        sample = np.sort(np.random.default_rng(0).permutation(count)[: _SAMPLES_PER_CELL * self.count])
+        self.means = faiss.Kmeans(dim + 1, self.count, niter=_KMEANS_ROUNDS)
         self.means.train(self._points(gallery, sample, height[sample]))
         self.cell_of = self.nearest(gallery, 1, height)[:, 0]
         self.members = _groups(self.cell_of, self.count)
@@ -49,7 +52,7 @@ class _Cells:
     def _points(self, rows: Rows, part: Any, height: Array) -> Array:
         points = np.empty((len(height), len(self.centre) + 1), dtype=np.float32)
         points[:, :-1], points[:, -1] = (rows.dense(part) - self.centre) / self.unit, height / self.unit
-        return points.clip(-1e9, 1e9, out=points)
+        return points.clip(-_FARTHEST, _FARTHEST, out=points)
 
     def nearest(self, rows: Rows, count: int, height: Array | None = None) -> Array:
         """The `count` nearest cells of each row."""

@@ -17,8 +17,10 @@ from .searcher import Searcher
 # %% auto #0
 __all__ = ["Backend"]
 
-
 # %% ../../nbs/api/search/backend.ipynb #91954fbc
+_DEFAULT_RECALL = 0.95
+
+
 @dataclass(frozen=True)
 class Backend:
     """Makes the search of a gallery."""
@@ -57,6 +59,9 @@ class Backend:
             from hubnotes.search.approximate import ApproximateSearch
 
             return ApproximateSearch(
-                gallery, *scores, target=0.95 if self.approximate is True else self.approximate, device=device
+                gallery,
+                *scores,
+                target=_DEFAULT_RECALL if self.approximate is True else self.approximate,
+                device=device,
             )
         return ExactSearch(gallery, *scores, device=device)

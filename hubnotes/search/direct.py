@@ -81,6 +81,9 @@ def _estimate(block: Vectors, columns: Vectors, squares: Array, score: Score) ->
 
 
 # %% ../../nbs/api/search/direct.ipynb #5287e550
+_FLOAT32_LOW, _FLOAT32_HIGH = 1e-12, 1e12  # squared lengths whose products are safe in float32
+
+
 def map_base_rows(
     work: Callable[[slice, Array], Result],
     points: Rows,
@@ -96,7 +99,7 @@ def map_base_rows(
     """
     centre = _centre_for_products(others, metric)
     columns, squares = _tile(others, slice(None), centre)
-    dtype = np.float32 if rough and squares.max() < 1e12 and np.median(squares) > 1e-12 else np.float64
+    dtype = np.float32 if rough and squares.max() < _FLOAT32_HIGH and np.median(squares) > _FLOAT32_LOW else np.float64
     columns, squares = columns.astype(dtype, copy=False), squares.astype(dtype)
 
     def visit(rows: slice) -> Result:
@@ -114,6 +117,11 @@ def map_base_rows(
 
 
 # %% ../../nbs/api/search/direct.ipynb #b1226e23
+_GROUPS_PER_NEIGHBOR, _FEWEST_GROUPS = 8, 64
+_SPARSE_BLOCK, _DENSE_BLOCK = 64, 256  # queries
+_PAIR_STEPS_PER_TILE = 32
+
+
 def keep_best(best: Best, query: Array, scores: Array, items: Array) -> Best:
     """Merge scored (query, item) pairs into each query's best; ties to the lower index."""
     count, k = best.scores.shape
@@ -126,7 +134,7 @@ def keep_best(best: Best, query: Array, scores: Array, items: Array) -> Best:
 
 def _above_kth(estimate: Array, k: int) -> Array:
     """For each row a value that k of its entries do not exceed: the k-th smallest minimum of groups of columns."""
-    groups = min(max(8 * k, 64), estimate.shape[1])
+    groups = min(max(_GROUPS_PER_NEIGHBOR * k, _FEWEST_GROUPS), estimate.shape[1])
     minima = estimate[:, : estimate.shape[1] // groups * groups].reshape(len(estimate), -1, groups).min(axis=1)
     return np.partition(minima, k - 1, axis=1)[:, k - 1]
 
@@ -134,8 +142,10 @@ def _above_kth(estimate: Array, k: int) -> Array:
 def direct_search(gallery: Rows, score: Score, queries: Rows, k: int, own: Array) -> Best:
     """The k best items of each query. Query i never gets item `own[i]`."""
     centre, sparse = _centre_for_products(gallery, score.metric), is_sparse(gallery.vectors)
-    blocks = even_slices(len(queries), 64 if sparse else min(256, _rows_per_tile(gallery.vectors)))
-    parts = slices(len(gallery), _TILE // 64 if sparse else min(_rows_per_tile(gallery.vectors), _TILE // 256))
+    blocks = even_slices(len(queries), _SPARSE_BLOCK if sparse else min(_DENSE_BLOCK, _rows_per_tile(gallery.vectors)))
+    parts = slices(
+        len(gallery), _TILE // _SPARSE_BLOCK if sparse else min(_rows_per_tile(gallery.vectors), _TILE // _DENSE_BLOCK)
+    )
     # Tiles are kept for all blocks if they are sparse or few; a large dense gallery is never copied whole.
     kept = [_tile(gallery, part, centre) for part in parts] if sparse or gallery.vectors.size <= 4 * _TILE else None
 
@@ -159,7 +169,9 @@ def direct_search(gallery: Rows, score: Score, queries: Rows, k: int, own: Array
                 continue
             items += part.start
             base = np.empty(len(items))
-            for pairs in slices(len(items), _rows_per_tile(gallery.vectors) // (1 if sparse else 32) + 1):
+            for pairs in slices(
+                len(items), _rows_per_tile(gallery.vectors) // (1 if sparse else _PAIR_STEPS_PER_TILE) + 1
+            ):
                 base[pairs] = _paired_base(block[query[pairs]], gallery.weighted(items[pairs]), score.metric)
             best = keep_best(best, query, round_score(base * score.scale[items] + score.offset[items]), items)
         return best

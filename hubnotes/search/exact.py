@@ -55,6 +55,10 @@ def _has_cuda() -> bool:
 
 
 # %% ../../nbs/api/search/exact.ipynb #2b076468
+_QUERIES_TO_PROBE, _ITEMS_TO_PROBE = 16 * _PROBE, 4000  # a smaller job is not worth a probe
+_COST_OF_A_PAIR, _COST_OF_AN_ITEM = 100, 30  # fixed costs, counted in dimensions and in queries
+
+
 class ExactSearch:
     """Searches `gallery` under one score, or under two of one metric. `path` forces a path."""
 
@@ -88,7 +92,12 @@ class ExactSearch:
             return self.lists(queries, ks, own)
         if path in ("direct", "gpu"):
             return self._search_in_turn(queries, ks, own, path)
-        if self.path is None and self._tiled_queries == 0 and len(queries) >= 16 * _PROBE and len(self.gallery) > 4000:
+        if (
+            self.path is None
+            and self._tiled_queries == 0
+            and len(queries) >= _QUERIES_TO_PROBE
+            and len(self.gallery) > _ITEMS_TO_PROBE
+        ):
             probe = _probe_rows(len(queries))
             self._search_tiles(queries.subset(probe), ks[:1], own[probe], path)
             if path in self._defeated:
@@ -121,7 +130,7 @@ class ExactSearch:
 
     def _choose_path(self, n_queries: int) -> SearchPath:
         count, dim = self.gallery.vectors.shape
-        work = count * (dim + 100) * (n_queries + 30)
+        work = count * (dim + _COST_OF_A_PAIR) * (n_queries + _COST_OF_AN_ITEM)
         if is_sparse(self.gallery.vectors):
             return "direct"
         if self.device not in (None, "cpu"):

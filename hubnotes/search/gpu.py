@@ -23,6 +23,7 @@ __all__ = ["SHARD", "TILE", "gpu_search"]
 SHARD = 2**26  # numbers of the gallery on the device at once
 TILE = 2**27  # estimates at once
 _GROUP = 32  # estimates that one minimum stands for
+_NEVER_ZERO, _LARGEST_CODE = 1e-140, 1024
 
 
 def _upload(rows: Rows, part: slice | Array, device: torch.device) -> Tensor:
@@ -32,7 +33,7 @@ def _upload(rows: Rows, part: slice | Array, device: torch.device) -> Tensor:
 
 def _halves(rows: Tensor) -> tuple[Tensor, float, Tensor, Tensor]:
     """float16 codes, their common step, each row's coded length, and the length of what it lost."""
-    step = max(float(rows.abs().amax()), 1e-140) / 1024
+    step = max(float(rows.abs().amax()), _NEVER_ZERO) / _LARGEST_CODE
     codes = (rows / step).half()
     coded = codes.double().mul_(step)
     return codes, step, coded.norm(dim=1), coded.sub_(rows).norm(dim=1)
@@ -53,6 +54,10 @@ def _smallest(estimates: Tensor, depth: int) -> tuple[Tensor, Tensor]:
 
 
 # %% ../../nbs/api/search/gpu.ipynb #f86f4180
+_NEARLY_OVERFLOWING = 1e37  # in float32
+_SPARE_CANDIDATES = 16
+
+
 class _Shard:
     def __init__(self, gallery: Rows, score: Score, part: slice, device: torch.device) -> None:
         self.metric, self.items = score.metric, _upload(gallery, part, device)
@@ -92,7 +97,7 @@ class _Shard:
             2.0**-36 * (own.abs() + cancelling) + COSINE_NOISE * (self.metric == "cosine")
         )
         bound = values[:, -1].double() * unit + own * lowest - lost_in_float16 - lost_in_float32 - lost_in_float64
-        may_have_overflowed = ~(added / unit < 1e37)
+        may_have_overflowed = ~(added / unit < _NEARLY_OVERFLOWING)
         return items.clamp(max=count - 1), bound.masked_fill(may_have_overflowed, -torch.inf)
 
     def exact(self, queries: Tensor, items: Tensor) -> Tensor:
@@ -110,7 +115,7 @@ class _Shard:
 def _search_shard(shard: _Shard, queries: Rows, k: int, own: Array) -> Best:
     (count, dim), device = shard.items.shape, shard.items.device
     best = Best.unfilled(len(queries), k)
-    unsettled, depth = np.arange(len(queries)), k + k // 2 + 16
+    unsettled, depth = np.arange(len(queries)), k + k // 2 + _SPARE_CANDIDATES
     while len(unsettled):
         settled = np.empty(len(unsettled), dtype=bool)
         step = max(1, min(TILE // count, SHARD // (min(depth, count) * dim)))

@@ -61,6 +61,8 @@ class Best(NamedTuple):
 
 # %% ../../nbs/api/search/score.ipynb #1d5745e2
 _NUMBERS_A_TASK = 2**21
+_ONE_SAMPLE_IN, _FEWEST_SAMPLES, _MOST_SAMPLES = 32, 32, 256
+_OUTLIER = 100  # times the median squared length
 
 
 def lengths_of(vectors: Vectors) -> Array:
@@ -129,21 +131,28 @@ class Rows:
 
     def sample(self) -> Array:
         """32 to 256 evenly spaced weighted rows."""
-        return self.dense(slice(None, None, parts_needed(len(self), int(np.clip(len(self) // 32, 32, 256)))))
+        return self.dense(
+            slice(
+                None,
+                None,
+                parts_needed(len(self), int(np.clip(len(self) // _ONE_SAMPLE_IN, _FEWEST_SAMPLES, _MOST_SAMPLES))),
+            )
+        )
 
     def centre(self) -> Array:
         """A point amid the rows: the mean of a sample, without its outliers."""
         sample = self.sample()
         lengths = squared_norms(sample)
-        centre: Array = sample[lengths <= 100 * np.sort(lengths)[len(lengths) // 2]].mean(axis=0)
+        centre: Array = sample[lengths <= _OUTLIER * np.sort(lengths)[len(lengths) // 2]].mean(axis=0)
         return centre
 
 
 # %% ../../nbs/api/search/score.ipynb #373c4694
 COSINE_NOISE = 1e-28  # below this, 1 - cos is the rounding of the unit vectors themselves
+_SPLITTER = 8193.0  # 2**13 + 1, which drops 13 of a float64's 53 bits
 
 
 def round_score(score: Any) -> Any:
     """Round to 40 significant bits (Veltkamp's split). Works on arrays, and compiles with numba."""
-    shifted = score * 8193.0
+    shifted = score * _SPLITTER
     return shifted - (shifted - score)

@@ -23,6 +23,10 @@ __all__ = ["TiledSearch"]
 # %% ../../nbs/api/search/tiled.ipynb #627b0f6d
 _NO_PANELS, _NO_FLOATS = new_panels(0, 0), np.empty((0, 0), dtype=np.float32)
 _NUMBERS_TO_CODE = 2**20  # in one task
+_COST_OF_A_ROW = 64  # its fixed cost, counted in dimensions
+_NEAR_THE_ORIGIN = 30  # times the rows' squared spread; rows farther out are centred first
+_SHORTEST, _LONGEST = 1e-10, 1e10
+_MEDIAN_SAMPLE, _LEAST_TYPICAL = 1024, 1e-100
 
 
 class _Coded(NamedTuple):
@@ -46,7 +50,9 @@ def _code(vectors: Array, weights: Array, centre: Array, int8: bool) -> _Coded:
     def store(part: slice) -> None:
         encode(vectors[part], weights[part], centre, int8, panels[part.start // PANEL :], floats[part], measured[part])
 
-    map_threads(store, slices(count, max(1, _NUMBERS_TO_CODE // ((dim + 64) * PANEL)) * PANEL), label="coding")
+    map_threads(
+        store, slices(count, max(1, _NUMBERS_TO_CODE // ((dim + _COST_OF_A_ROW) * PANEL)) * PANEL), label="coding"
+    )
     return _Coded(panels if int8 else floats, measured)
 
 
@@ -56,17 +62,17 @@ def _code_gallery(rows: Rows, metric: Metric, int8: bool) -> tuple[_Coded, Array
     if (
         not int8
         and vectors.dtype == np.float32
-        and centre @ centre <= 30 * np.median(squared_norms(rows.sample() - centre))
+        and centre @ centre <= _NEAR_THE_ORIGIN * np.median(squared_norms(rows.sample() - centre))
     ):
         lengths = 1 / weights if metric == "cosine" else lengths_of(vectors)
-        if ((lengths == 0) | ((lengths > 1e-10) & (lengths < 1e10))).all():  # their products fit float32
+        if ((lengths == 0) | ((lengths > _SHORTEST) & (lengths < _LONGEST))).all():  # their products fit float32
             return _Coded(vectors, measure_as_stored(lengths * weights, weights, len(centre))), np.zeros_like(centre)
     return _code(vectors, weights, centre, int8), centre
 
 
 def _typical(values: Array) -> float:
-    sample = np.sort(values[:: parts_needed(len(values), 1024)])
-    return max(float(sample[len(sample) // 2] or values.max() or 1), 1e-100)
+    sample = np.sort(values[:: parts_needed(len(values), _MEDIAN_SAMPLE)])
+    return max(float(sample[len(sample) // 2] or values.max() or 1), _LEAST_TYPICAL)
 
 
 # %% ../../nbs/api/search/tiled.ipynb #2e45d528
@@ -84,6 +90,10 @@ _STEP_WORK = 2**35  # multiplications in one task: a fraction of a second, so th
 _LIST_ENTRIES = 2**18  # of one block of queries
 _WAITING_ENTRIES = 2**25  # candidates that may wait for their exact score, over all queries
 _ROWS_OF_PRODUCTS = 2**9  # queries x tiles in one BLAS call
+_ROOM, _ROOM_PER_NEIGHBOR = 512, 8  # a query's waiting candidates
+_COST_OF_A_NEIGHBOR, _WORTH_THREADS = 10**5, 5e7  # multiplications
+_SMALL_BLOCK, _INT8_BLOCK, _FLOAT_BLOCK = 96, 384, 768  # queries
+_LEAST_OWN_ROOM, _OWN_ROOM, _OWN_ROOM_PER_NEIGHBOR = 16, 96, 16  # the room when all items are queries at once
 
 
 class TiledSearch:
@@ -120,7 +130,10 @@ class TiledSearch:
             vectors = _read_only(vectors.astype(np.promote_types(vectors.dtype, gallery.dtype), copy=False))
             weights = _read_only(queries.weights[rows])
             coded = _code(vectors, weights, self.centre, self.int8)
-            blocks = [lists.new_block(vectors, weights, own[rows].astype(np.int64), k, 512 + 8 * k) for k in ks]
+            blocks = [
+                lists.new_block(vectors, weights, own[rows].astype(np.int64), k, _ROOM + _ROOM_PER_NEIGHBOR * k)
+                for k in ks
+            ]
             for scanned, block, limit in zip(self.galleries, blocks, limits, strict=False):
                 lists.start(scanned, block, coded.measured, limit[rows])
             self._scan(blocks, coded.codes, (0, len(vectors)), (0, self.n_tiles), mirrored=False)
@@ -129,10 +142,17 @@ class TiledSearch:
                 best.scores[rows], best.items[rows] = block.best_scores, block.best_items
             return int(blocks[0].rescored.sum())
 
-        worth_threads = len(queries) > GROUP and len(queries) * (gallery.size + 10**5 * max(ks)) > 5e7
+        worth_threads = (
+            len(queries) > GROUP and len(queries) * (gallery.size + _COST_OF_A_NEIGHBOR * max(ks)) > _WORTH_THREADS
+        )
         threads = thread_count() if worth_threads else 1
         largest = max(
-            GROUP, min(384 if self.int8 else 768, _LIST_ENTRIES // max(ks), max(96, _STEP_WORK // gallery.size))
+            GROUP,
+            min(
+                _INT8_BLOCK if self.int8 else _FLOAT_BLOCK,
+                _LIST_ENTRIES // max(ks),
+                max(_SMALL_BLOCK, _STEP_WORK // gallery.size),
+            ),
         )
         n_blocks = parts_needed(len(queries), largest * threads) * threads  # as many for each thread
         size = parts_needed(len(queries), n_blocks * GROUP) * GROUP
@@ -143,10 +163,10 @@ class TiledSearch:
         """Each item's k best others under the first score, which must be plain. Every product is computed once."""
         gallery, threads = self.galleries[0], thread_count()
         count, dim = gallery.vectors.shape
-        room = max(16, min(_WAITING_ENTRIES // count, 96 + 16 * k))
+        room = max(_LEAST_OWN_ROOM, min(_WAITING_ENTRIES // count, _OWN_ROOM + _OWN_ROOM_PER_NEIGHBOR * k))
         block = lists.new_block(gallery.vectors, gallery.weights, np.arange(count), k, room)
         lists.start(gallery, block, self.coded.measured, np.full(count, np.inf))
-        n_parts = 2 * threads * max(1, round(count * ((dim + 64) / _STEP_WORK) ** 0.5 / (2 * threads)))
+        n_parts = 2 * threads * max(1, round(count * ((dim + _COST_OF_A_ROW) / _STEP_WORK) ** 0.5 / (2 * threads)))
         edges = np.linspace(0, self.n_tiles, n_parts + 1).round().astype(int).tolist()
 
         def rows_of(tile: int) -> tuple[int, int]:
