@@ -33,6 +33,12 @@ _NAMES_BY_MODULE = {
     "index.core": ["Index", "knn"],
     "index.graph": ["NeighborsTransformer"],
     "report.audit": ["audit"],
+    "data.trec": ["read_qrels"],
+    "hubs.alignment": ["Alignment"],
+    "index.fix": ["Fix"],
+    "index.freezing": ["fit_fix"],
+    "report.comparison": ["compare"],
+    "report.logs": ["audit_log"],
     "retrieval.classifier": ["RetrievalClassifier"],
     "search.neighbors": ["Neighbors"],
 }
@@ -41,6 +47,7 @@ _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for nam
 if TYPE_CHECKING:
     from hubnotes.data.dataset import make_dataset as make_dataset
     from hubnotes.data.own import load_dataset as load_dataset
+    from hubnotes.data.trec import read_qrels as read_qrels
     from hubnotes.encoders.base import Encoder as Encoder
     from hubnotes.encoders.embedding import embed as embed
     from hubnotes.encoders.losses import CrossEntropyLoss as CrossEntropyLoss
@@ -57,6 +64,7 @@ if TYPE_CHECKING:
     from hubnotes.explain.plausibility import identical_subclass_test as identical_subclass_test
     from hubnotes.explain.plausibility import merge_classes as merge_classes
     from hubnotes.explain.plausibility import subclass_matches as subclass_matches
+    from hubnotes.hubs.alignment import Alignment as Alignment
     from hubnotes.hubs.balancing import InvertedSoftmax as InvertedSoftmax
     from hubnotes.hubs.balancing import Sinkhorn as Sinkhorn
     from hubnotes.hubs.measures import Hubness as Hubness
@@ -75,8 +83,12 @@ if TYPE_CHECKING:
     from hubnotes.hubs.transforms import Whitening as Whitening
     from hubnotes.index.core import Index as Index
     from hubnotes.index.core import knn as knn
+    from hubnotes.index.fix import Fix as Fix
+    from hubnotes.index.freezing import fit_fix as fit_fix
     from hubnotes.index.graph import NeighborsTransformer as NeighborsTransformer
     from hubnotes.report.audit import audit as audit
+    from hubnotes.report.comparison import compare as compare
+    from hubnotes.report.logs import audit_log as audit_log
     from hubnotes.retrieval.classifier import RetrievalClassifier as RetrievalClassifier
     from hubnotes.search.neighbors import Neighbors as Neighbors
 else:

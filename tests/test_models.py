@@ -25,7 +25,7 @@ import hubnotes as hn
 from hubnotes.cli.main import main
 from hubnotes.data.download import data_home
 from hubnotes.encoders.fingerprint import encoder_fingerprint
-from hubnotes.encoders.pictures import embed_pictures
+from hubnotes.encoders.pictures import picture_encoder
 from hubnotes.report.files import audit_files
 from hubnotes.retrieval.vectors import TextVectors
 
@@ -188,7 +188,7 @@ def test_a_cache_of_format_1_is_still_found(monkeypatch):
     (stored,) = shutil.copytree(STORED / "vector-cache-1", data_home() / "embeddings").iterdir()
     with closing(sqlite3.connect(stored)) as database:
         (vector,) = database.execute("SELECT vector FROM vectors").fetchone()
-    monkeypatch.setattr("hubnotes.retrieval.vectors.embed", None)
+    monkeypatch.setattr("hubnotes.encoders.cache.embed", None)
     assert TextVectors(TINY)(["A cat sleeps."]).tobytes() == vector
 
 
@@ -221,7 +221,9 @@ def test_each_kind_of_vision_model_gives_its_own_vector(kind, photos, tmp_path):
     (model := head.from_config(AutoConfig.for_model(kind, **sizes)).eval()).save_pretrained(tmp_path)
     transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(tmp_path)
     pixels = AutoImageProcessor.from_pretrained(tmp_path)([*map(Image.open, photos)], return_tensors="pt")
-    np.testing.assert_allclose(embed_pictures(str(tmp_path), photos), vector_of(model, pixels).detach(), atol=1e-5)
+    np.testing.assert_allclose(
+        hn.embed(picture_encoder(str(tmp_path)), photos), vector_of(model, pixels).detach(), atol=1e-5
+    )
 
 
 @pytest.mark.model("timm/resnet18.a1_in1k")
@@ -231,7 +233,7 @@ def test_a_timm_model_gives_timms_vector(photos):
     model = timm.create_model("hf-hub:timm/resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     expected = model(torch.stack([prepare(Image.open(photo)) for photo in photos])).detach()
-    np.testing.assert_allclose(embed_pictures("timm/resnet18.a1_in1k", photos), expected, atol=1e-4)
+    np.testing.assert_allclose(hn.embed(picture_encoder("timm/resnet18.a1_in1k"), photos), expected, atol=1e-4)
 
 
 @pytest.mark.model(SIGLIP)

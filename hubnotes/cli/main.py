@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import __version__
+from .arguments import make_parser
 
 # %% auto #0
 __all__ = ["BAD_INPUT", "CRASHED", "GATE_FAILED", "INTERRUPTED", "main"]
@@ -65,13 +65,38 @@ def _audit(arguments: argparse.Namespace) -> int:
     if out is not None and out.suffix.lower() not in (".html", ".htm"):  # also keeps a slip from overwriting the input
         raise ValueError(f"--out names the page to write and must end in .html, but is {out}.")
     page = out or (None if as_json else Path(f"{arguments.file.resolve().stem}-audit.html"))
-    if page:
-        check_output(page, [arguments.file, arguments.queries])
+    fix, cleanup, run, fixed_run = saved = [
+        options.pop(f"save_{name}") for name in ("fix", "cleanup", "run", "fixed_run")
+    ]
+    if cleanup and cleanup.suffix.lower() != ".csv":
+        raise ValueError(f"--save-cleanup names a table and must end in .csv, but is {cleanup}.")
+    if len({path.resolve() for path in (page, *saved) if path}) < sum(map(bool, (page, *saved))):
+        raise ValueError("Two of the files to write have the same name. Give each its own.")
+    inputs = [
+        arguments.file,
+        arguments.queries,
+        arguments.qrels,
+        *arguments.file.glob("*.jsonl"),
+        *arguments.file.glob("qrels/*"),
+    ]
+    for path in filter(None, (page, *saved)):
+        check_output(path, inputs)
     report = audit_files(**options)
     print(report.to_json() if as_json else report)
+    if cleanup:
+        report.save(cleanup)
     if page:
         report.save(page)
         print(f"\nOpen the page: {page.resolve()}", file=sys.stderr if as_json else sys.stdout)
+    for path, fixed in ((run, False), (fixed_run, True)):
+        if path:
+            report.save_run(path, fixed=fixed)
+    if fix:
+        report.fix.save(fix)
+    return _gate(report, limit)
+
+
+def _gate(report: Any, limit: float | None) -> int:
     share = report.hub_share
     if limit is None or (within := share.is_within(limit)):
         return 0
@@ -85,10 +110,42 @@ def _audit(arguments: argparse.Namespace) -> int:
     return GATE_FAILED
 
 
+# %% ../../nbs/api/cli/main.ipynb #3856d11c
+def _reading(arguments: argparse.Namespace) -> Any:
+    from hubnotes.data.tables import Reading
+
+    named = {
+        name.removesuffix("_column"): value
+        for name, value in vars(arguments).items()
+        if name.endswith("_column") and value
+    }
+    return Reading(named, arguments.encoding, arguments.no_header, arguments.sheet)
+
+
+def _apply(arguments: argparse.Namespace) -> int:
+    from hubnotes.report.applying import apply_fix
+
+    options = {
+        "queries": arguments.queries,
+        "embed": arguments.embed,
+        "device": arguments.device,
+        "cache": not arguments.no_cache,
+    }
+    print(*apply_fix(arguments.fix, arguments.file, arguments.out, _reading(arguments), **options), sep="\n")
+    return 0
+
+
+def _audit_log(arguments: argparse.Namespace) -> int:
+    from hubnotes.report.logs import report_on_log
+
+    report = report_on_log(arguments.log, arguments.since, arguments.k, arguments.n_items, _reading(arguments))
+    print(report.to_json() if arguments.json else report)
+    return 0
+
+
 # %% ../../nbs/api/cli/main.ipynb #ec6de063
 def _classify(arguments: argparse.Namespace) -> int:
     from hubnotes.data.safe_csv import to_safe_csv
-    from hubnotes.data.tables import Reading
     from hubnotes.retrieval.files import classify_files
     from hubnotes.runtime.files import check_output, write_text
 
@@ -97,12 +154,11 @@ def _classify(arguments: argparse.Namespace) -> int:
     check_output(out, [arguments.labelled, arguments.new, arguments.corpus])
     if arguments.save:
         check_output(arguments.save / "classifier.npz", [arguments.labelled / "classifier.npz"])
-    named = {role: name for role in ("text", "label") if (name := getattr(arguments, f"{role}_column"))}
     done = classify_files(
         arguments.labelled,
         arguments.new,
         corpus=arguments.corpus,
-        reading=Reading(named, arguments.encoding, arguments.no_header, arguments.sheet),
+        reading=_reading(arguments),
         n_evidence=arguments.evidence,
         device=arguments.device,
         cache=not arguments.no_cache,
@@ -124,141 +180,25 @@ def _classify(arguments: argparse.Namespace) -> int:
     return 0
 
 
-# %% ../../nbs/api/cli/main.ipynb #52cccc8d
-def _add_reading_options(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--encoding", metavar="NAME", help="that of the text files, as cp1252 (default: detected)")
-    command.add_argument(
-        "--no-header", action="store_true", help="the first row is data; the columns are 0, 1 and so on"
-    )
-    command.add_argument("--sheet", metavar="NAME", help="the sheet of a workbook that has data on several")
-
-
-def _add_audit(commands: Any) -> None:
-    audit = commands.add_parser("audit", help="find the hubs in a file of vectors, and the fix for them")
-    audit.set_defaults(command=_audit)
-    audit.add_argument(
-        "file", type=Path, help=".npy, .npz, .safetensors, a table, a faiss flat index, or a folder of images"
-    )
-    audit.add_argument("--queries", type=Path, metavar="FILE", help="real queries, in any of the same formats")
-    audit.add_argument(
-        "--metric",
-        help="euclidean, cosine, dot or precomputed (default: the model's or a faiss index's own, else cosine)",
-    )
-    audit.add_argument("-k", "--k", type=int, default=10, help="neighbours for each query (default: 10)")
-    for column, meaning in {
-        "vector": "the vectors; several as a pattern, such as 'img_*'",
-        "id": "unique ids",
-        "text": "texts to show, and to embed if --model is given",
-        "label": "class labels, for accuracy",
-        "subclass": "subclasses, for the Identical Subclass Test",
-        "relevant": "each query's relevant ids, for recall and MRR",
-    }.items():
-        audit.add_argument(f"--{column}-column", metavar="C", help=f"the column or array of {meaning}")
-    _add_reading_options(audit)
-    audit.add_argument("--model", metavar="NAME", help="a Hugging Face model to embed the texts or images with")
-    audit.add_argument("--query-prefix", metavar="TEXT", help="put before each query (default: the model's own)")
-    audit.add_argument(
-        "--document-prefix", metavar="TEXT", help="put before each gallery text (default: the model's own)"
-    )
-    audit.add_argument("--out", type=Path, metavar="PAGE", help="the HTML page (default: FILE's name with -audit.html)")
-    audit.add_argument("--json", action="store_true", help="print only JSON, and write a page only with --out")
-    audit.add_argument("--max-hub-share", type=float, metavar="SHARE", help="exit with 1 above this share, from 0 to 1")
-
-    audit.add_argument(
-        "--max-queries", type=int, metavar="N", help="search a sample of the queries, and give intervals"
-    )
-    audit.add_argument(
-        "--approximate",
-        type=float,
-        default=False,
-        metavar="RECALL",
-        help="search approximately at this recall, as 0.95",
-    )
-    audit.add_argument("--device", help="cpu or cuda (default: cuda for a large job, if there is one)")
-    audit.add_argument("--scheduler", metavar="ADDRESS", help="search on this Dask scheduler's workers")
-
-
-# %% ../../nbs/api/cli/main.ipynb #ca542ec6
-def _add_classify(commands: Any) -> None:
-    classify = commands.add_parser("classify", help="learn from labelled texts, and classify new ones with evidence")
-    classify.set_defaults(command=_classify)
-    classify.add_argument(
-        "labelled", type=Path, help="a table of texts and labels, or the folder of a saved classifier"
-    )
-    classify.add_argument("new", type=Path, help="a table of texts, or a .txt file with one on each line")
-    classify.add_argument("--corpus", type=Path, metavar="FILE", help="unlabelled texts to retrieve from")
-    classify.add_argument("--text-column", metavar="C", help="the column of texts (default: text, or a name like it)")
-    classify.add_argument(
-        "--label-column", metavar="C", help="the column of labels (default: label, or a name like it)"
-    )
-    _add_reading_options(classify)
-    classify.add_argument(
-        "--model",
-        metavar="NAME",
-        help="a Hugging Face sentence encoder (default: English, or multilingual if not in Latin script)",
-    )
-    classify.add_argument(
-        "--evidence", type=int, default=3, metavar="N", help="documents to show for each text (default: 3)"
-    )
-    classify.add_argument("--device", help="cpu or cuda (default: cuda if there is one)")
-    classify.add_argument("--no-cache", action="store_true", help="keep no vectors in the data folder")
-    classify.add_argument(
-        "--save", type=Path, metavar="FOLDER", help="save the classifier, to give as LABELLED next time"
-    )
-    classify.add_argument(
-        "--out",
-        type=Path,
-        default="predictions.csv",
-        metavar="FILE",
-        help="the CSV to write (default: predictions.csv)",
-    )
-
-
-# %% ../../nbs/api/cli/main.ipynb #2d7147a3
-def _add_experiments(commands: Any) -> None:
-    run = commands.add_parser("run", help="run an experiment notebook")
-    run.set_defaults(command=_run)
-    run.add_argument("name", help="an experiment (see `hubnotes list`), or the path of a notebook")
-    run.add_argument("--profile", help="quick (the default), cpu or paper")
-    run.add_argument(
-        "-p",
-        dest="parameters",
-        nargs=2,
-        action="append",
-        default=[],
-        metavar=("KEY", "VALUE"),
-        help='set a parameter; write a list as "[mnist, cifar10]"',
-    )
-    run.add_argument(
-        "--out", metavar="DIR", help="the folder for the notebook, its page and results.csv (default: runs/NAME)"
-    )
-    run.add_argument("--scheduler", metavar="ADDRESS", help="spread the runs over this Dask scheduler's workers")
-
-    commands.add_parser("list", help="list the experiments and their parameters").set_defaults(command=_list)
-
-    copy = commands.add_parser("copy", help="copy an experiment's notebook out, to edit it")
-    copy.set_defaults(command=_copy)
-    copy.add_argument("name")
-    copy.add_argument("folder", nargs="?", default=".")
-
-
 # %% ../../nbs/api/cli/main.ipynb #dea0403b
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("hubnotes", description="Find the hubs in an embedding space, and remove them.")
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for add in (_add_audit, _add_classify, _add_experiments):
-        add(commands)
-    return parser
+_COMMANDS = {
+    "audit": _audit,
+    "apply": _apply,
+    "audit-log": _audit_log,
+    "classify": _classify,
+    "run": _run,
+    "list": _list,
+    "copy": _copy,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
-    arguments = _parser().parse_args(argv)
+    arguments = make_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that cannot show a label must not end the command
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return int(arguments.command(arguments))
+        return _COMMANDS[arguments.command](arguments)
     except (ValueError, TypeError, OSError) as error:
         print(f"hubnotes: {error}", file=sys.stderr)
         return BAD_INPUT

@@ -14,11 +14,12 @@ import numpy as np
 from .checks import Array, exact_array, one_a_row
 
 # %% auto #0
-__all__ = ["as_ids", "find_id", "id_array"]
+__all__ = ["as_ids", "find_id", "id_array", "plain_id"]
 
 
 # %% ../../nbs/api/data/ids.ipynb #431bb869
-def _plain_id(value: Any, name: str) -> Any:
+def plain_id(value: Any, name: str) -> Any:
+    """An id as a Python text or number."""
     if isinstance(value, float | np.floating) and float(value).is_integer():
         if abs(value) >= 2 ** (np.finfo(type(value)).nmant + 1):
             raise ValueError(f"{name} holds the float {value!r}, which has lost digits. Keep ids as integers or texts.")
@@ -36,7 +37,7 @@ def id_array(values: list[Any]) -> Array:
 def as_ids(value: Any, name: str, *, length: int | None = None) -> Array:
     """Check that `value` holds unique texts or numbers, and return a copy."""
     given = one_a_row(value, name, length)
-    ids = given.tolist() if given.dtype.kind in "iuU" else [_plain_id(each, name) for each in given]
+    ids = given.tolist() if given.dtype.kind in "iuU" else [plain_id(each, name) for each in given]
     if len(set(ids)) < len(ids):
         raise ValueError(f"{name} holds {Counter(ids).most_common(1)[0][0]!r} more than once. Make them unique.")
     return id_array(ids)
@@ -45,5 +46,5 @@ def as_ids(value: Any, name: str, *, length: int | None = None) -> Array:
 # %% ../../nbs/api/data/ids.ipynb #2fcdd9a0
 def find_id(value: Any, places: dict[str, int], name: str) -> int | None:
     """The place of an id among `places`, whose keys are ids as texts; None if it is not there."""
-    text = str(_plain_id(value, name))
+    text = str(plain_id(value, name))
     return places.get(text, places.get(text.removesuffix(".0")))

@@ -18,7 +18,7 @@ __all__ = ["ZERO_VECTOR", "Items"]
 
 # %% ../../nbs/api/data/items.ipynb #c722aced
 ZERO_VECTOR = "zero vector"  # a reason to be left out
-_ONE_FOR_EACH_ITEM = ("ids", "rows", "vectors", "labels", "subclasses", "relevant")
+_ONE_FOR_EACH_ITEM = ("ids", "rows", "vectors", "labels", "subclasses", "relevant", "selves")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,8 @@ class Items:
     contents: Any = None
     labels: Array | None = None
     subclasses: Array | None = None
-    relevant: Array | None = None  # for each query, the ids that answer it
+    relevant: Array | None = None  # for each query, the grades of the ids that were judged
+    selves: Array | None = None  # for each query, the place of the gallery item that it is, or -1
     left_out: dict[str, Array] = field(default_factory=dict)  # ids, by the reason
 
     def __len__(self) -> int:
@@ -56,11 +57,16 @@ class Items:
         """The texts or pictures of the items that are left."""
         return [self.contents[row] for row in self.rows]
 
+    @property
+    def has_texts(self) -> bool:
+        """Whether the contents are texts."""
+        return self.contents is not None and isinstance(self.contents[0], str)
+
     def table(self, places: Array) -> pd.DataFrame:
         """The id, row, label and text of some items."""
         table = pd.DataFrame({"id": self.ids[places], "row": self.rows[places]})
         if self.labels is not None:
             table["label"] = self.labels[places]
-        if self.contents is not None and isinstance(self.contents[0], str):
+        if self.has_texts:
             table["text"] = [str(self.contents[row]) for row in self.rows[places]]
         return table

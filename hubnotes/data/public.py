@@ -32,6 +32,7 @@ __all__ = [
     "STS_BENCHMARK",
     "load_glove",
     "load_sts",
+    "read_ag_news",
     "split_words",
 ]
 
@@ -119,11 +120,20 @@ _AG_NEWS_MD5 = {"train.csv": "b1a00f826fdfbd249f79597b59e1dc12", "test.csv": "d5
 _AG_NEWS_CLASSES = {1: "world", 2: "sports", 3: "business", 4: "science"}
 
 
-def _ag_news(name: str = "train.csv") -> Dataset:
+def read_ag_news(name: str) -> pd.DataFrame:
+    """The `label`, `title` and `lead` of each story in train.csv or test.csv."""
     path = Download(AG_NEWS_URL + name, name, "ag_news_csv", f"md5:{_AG_NEWS_MD5[name]}").fetch(name)
     table = pd.read_csv(path, names=["label", "title", "lead"], na_filter=False)
     # The files have a backslash for each line break, and a broken HTML entity for each apostrophe.
-    texts = (table["title"] + ". " + table["lead"]).str.replace("\\", " ").str.replace(" #39;", "'")
+    for column in ("title", "lead"):
+        table[column] = table[column].str.replace("\\", " ").str.replace(" #39;", "'")
+    return table
+
+
+def _ag_news(name: str = "train.csv") -> Dataset:
+    table = read_ag_news(name)
+    # A lead may begin with an apostrophe's entity.
+    texts = (table["title"] + ". " + table["lead"]).str.replace(" #39;", "'")
     return make_dataset(texts, table["label"].map(_AG_NEWS_CLASSES), name="ag_news")
 
 

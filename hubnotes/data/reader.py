@@ -26,7 +26,7 @@ from .text_files import plain_name
 from .vector_columns import read_vectors
 
 # %% auto #0
-__all__ = ["USUAL_NAMES", "Source", "find_column", "label_key", "read_items"]
+__all__ = ["USUAL_NAMES", "Source", "find_column", "id_list", "label_key", "read_items"]
 
 # %% ../../nbs/api/data/reader.ipynb #fc1d4c5d
 USUAL_NAMES = {
@@ -39,7 +39,9 @@ USUAL_NAMES = {
 }
 
 
-def find_column(path: Path, columns: Sequence[str], names: Sequence[str], role: str, *, needed: bool) -> str | None:
+def find_column(
+    path: Path | str, columns: Sequence[str], names: Sequence[str], role: str, *, needed: bool
+) -> str | None:
     """The column called by the first of `names`, or else by just one of the others."""
     if names[0] in columns:
         return names[0]
@@ -79,7 +81,7 @@ def _labels(table: Table, column: str) -> Array:
     return np.array([usual[label] for label in labels])
 
 
-def _id_list(cell: Any) -> Any:
+def id_list(cell: Any) -> Any:
     """A text of relevant ids separates them by commas, semicolons or bars. Any other cell stays as it is."""
     if not isinstance(cell, str):
         return cell
@@ -134,7 +136,7 @@ def _from_table(table: Table, columns: dict[str, str]) -> dict[str, Any]:
         "text": table.texts,
         "label": lambda column: _labels(table, column),
         "subclass": lambda column: _labels(table, column),
-        "relevant": lambda column: [_id_list(cell) for cell in table.values(column)],
+        "relevant": lambda column: [id_list(cell) for cell in table.values(column)],
     }
     return {role: readers[role](column) for role, column in columns.items()}
 
@@ -172,10 +174,12 @@ def read_items(
     needed: Sequence[str] = (),
     unique_ids: bool = False,
     other_names: dict[str, Sequence[str]] | None = None,
+    with_title: bool = False,
 ) -> Source:
     """Read a file or a folder. `other_names` are further usual names for some roles.
 
-    Ids that repeat give way to row numbers, unless they are needed or must be `unique_ids`.
+    Ids that repeat give way to row numbers, unless they are needed or must be `unique_ids`. `with_title` puts a
+    title column before the text, unless the text's columns were named.
     """
     path, reading = Path(path).expanduser(), reading or Reading()
     given = {role: name for role, name in reading.columns.items() if role in roles}
@@ -189,7 +193,7 @@ def read_items(
         found, notes = read_folder(path, reading.encoding, labelled="label" in needed and "id" not in roles)
         source = Source(path, _items(path, found, notes, exact_ids=True), notes)
     elif path.is_dir() or path.suffix.lower() in (*TABLE_SUFFIXES, *ARRAY_SUFFIXES):
-        source = _read_columns(path, reading, names, needed, unique_ids or "id" in needed)
+        source = _read_columns(path, reading, names, needed, unique_ids or "id" in needed, with_title)
     else:
         raise ValueError(
             f"Cannot read {path}. Give {', '.join(ARRAY_SUFFIXES)}, a table ({', '.join(TABLE_SUFFIXES)}) or a folder. "
@@ -212,8 +216,11 @@ def read_items(
 
 
 # %% ../../nbs/api/data/reader.ipynb #d95c9937
+_TITLES = ("title", "subject", "headline")
+
+
 def _read_columns(
-    path: Path, reading: Reading, names: dict[str, list[str]], needed: Sequence[str], unique_ids: bool
+    path: Path, reading: Reading, names: dict[str, list[str]], needed: Sequence[str], unique_ids: bool, with_title: bool
 ) -> Source:
     table, arrays, metric = None, dict[str, Any](), None
     if path.suffix.lower() in ARRAY_SUFFIXES:
@@ -225,14 +232,30 @@ def _read_columns(
     present = list(arrays if table is None else table.cells)
     if "vector" not in names and table is not None and len(present) == 1 and not table.has_header:
         names = names | {"text": present}
+    leading: list[str] = []  # columns that go before the text
+    if table and "text" in reading.columns and "text" in names and reading.columns["text"] not in present:
+        *parts, last = (part.strip() for part in reading.columns["text"].split(","))
+        leading = [str(find_column(path, present, [part], "text", needed=True)) for part in parts]
+        names = names | {"text": [last]}
+    elif table and with_title and "text" not in reading.columns:
+        leading = [name for name in present if plain_name(name) in _TITLES]
     columns = {
         role: column
         for role, each in names.items()
-        if role != "vector" and (column := find_column(path, present, each, role, needed=role in needed))
+        if role != "vector"
+        and (
+            column := find_column(path, present, each, role, needed=role in needed and not (role == "text" and leading))
+        )
     }
-    free, notes = [name for name in present if name not in columns.values()], table.notes if table else []
+    leading = [name for name in leading if name not in columns.values()]
+    free, notes = [name for name in present if name not in (*columns.values(), *leading)], table.notes if table else []
     used = {role: [column] for role, column in columns.items()}
     found = _from_table(table, columns) if table else {role: arrays[name] for role, name in columns.items()}
+    if table and leading:
+        used["text"] = [*leading, *used.get("text", [])]
+        found["text"] = [
+            " ".join(filter(str.strip, parts)) for parts in zip(*map(table.texts, used["text"]), strict=True)
+        ]
     if table is None and ("text" not in found or "vector" in names):
         used["vector"] = [_vector_array(path, {name: arrays[name] for name in free}, reading.columns.get("vector"))]
         found["vector"] = as_vectors(arrays[used["vector"][0]], str(path))

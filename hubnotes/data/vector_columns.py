@@ -218,8 +218,8 @@ def _refuse_log(table: Table) -> None:
     plain = [plain_name(name) for name in table.cells]
     if any(name.startswith(("query", "qid")) for name in plain) and {"rank", "position", "score"} & set(plain):
         raise ValueError(
-            f"{table.path} looks like a log of search results, not like vectors. To measure its hubs, wrap its ids in "
-            "hubnotes.Neighbors. If it does hold vectors, name them with --vector-column."
+            f"{table.path} looks like a log of search results, not like vectors. To measure its hubs, use "
+            "`hubnotes audit-log`. If it does hold vectors, name them with --vector-column."
         )
 
 

@@ -5,18 +5,34 @@
 # %% ../../nbs/api/diagnosis/given.ipynb #8e8be04e
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ..data.checks import Array, Vectors, as_labels, check_comparable, is_sparse, is_tensor, to_numpy
+from hubnotes.data.checks import (
+    Array,
+    Vectors,
+    as_labels,
+    check_comparable,
+    dense_rows,
+    is_sparse,
+    is_tensor,
+    some_of,
+    squared_norms,
+    to_numpy,
+)
+
 from ..data.ids import as_ids, find_id
 from ..data.items import Items
+from ..hubs.space import sample_rows
+from ..runtime.work import slices
 
 # %% auto #0
-__all__ = ["check_labelled_alike", "given_items", "looks_like_distances", "with_relevant"]
+__all__ = ["check_labelled_alike", "given_items", "looks_like_distances", "with_relevant", "with_selves"]
 
 
 # %% ../../nbs/api/diagnosis/given.ipynb #6ecf100d
@@ -57,44 +73,102 @@ def check_labelled_alike(gallery: Items, queries: Items) -> None:
             check_comparable(ours, theirs, name, f"query_{name}")
 
 
-# %% ../../nbs/api/diagnosis/given.ipynb #e3aa2610
-def _id_list(entry: Any) -> list[Any]:
-    if isinstance(entry, dict):  # grades, of which 0 means not relevant
-        return [each for each, grade in entry.items() if grade and grade > 0]
+# %% ../../nbs/api/diagnosis/given.ipynb #7989fcf5
+def _grades(entry: Any) -> list[tuple[Any, float]]:
+    if isinstance(entry, Mapping):
+        for item, grade in entry.items():
+            if grade is not None and (not isinstance(grade, Real | np.bool_) or np.isinf(float(grade))):
+                raise TypeError(
+                    f"relevant gives the item {item!r} the grade {grade!r}. A grade must be a finite number."
+                )
+        return [(item, max(0.0, float(grade))) for item, grade in entry.items() if not pd.isna(grade)]
     entry = to_numpy(entry, "relevant").tolist() if hasattr(entry, "shape") else entry
-    return [
-        each
-        for each in (entry if isinstance(entry, list | tuple | set | frozenset | range) else [entry])
-        if not pd.isna(each)
-    ]
+    listed = entry if isinstance(entry, list | tuple | set | frozenset | range) else [entry]
+    return [(each, 1.0) for each in listed if not pd.isna(each)]
 
 
-def with_relevant(queries: Items, relevant: Any, gallery: Items) -> Items:
-    """`relevant` has one id or several for each query, as a list or as a dict by the query's id."""
-    if isinstance(relevant, dict):
-        by_query, places = relevant, {str(each): place for place, each in enumerate(queries.ids.tolist())}
-        relevant = [() for _ in places]
-        for key, entry in by_query.items():
-            if (place := find_id(key, places, "relevant")) is None:
-                raise ValueError(f"relevant has the key {key!r}, which is not among the queries' ids.")
-            relevant[place] = entry
-    if len(relevant := list(relevant)) != len(queries):
+def _in_query_order(relevant: Mapping[Any, Any], queries: Items, notes: list[str]) -> list[Any]:
+    places = {str(each): place for place, each in enumerate(queries.ids.tolist())}
+    by_place = {find_id(key, places, "relevant"): entry for key, entry in relevant.items()}
+    unknown = [key for key in relevant if find_id(key, places, "relevant") is None]
+    if unknown and len(unknown) == len(relevant):
+        raise ValueError(f"relevant has the key {unknown[0]!r}, which is not among the queries' ids, nor is any other.")
+    if unknown:
+        notes.append(
+            f"{len(unknown):,} judged queries are not among the queries, and are not measured: {some_of(unknown)}."
+        )
+    return [by_place.get(place, ()) for place in range(len(queries))]
+
+
+# %% ../../nbs/api/diagnosis/given.ipynb #9ab212e4
+def with_relevant(queries: Items, relevant: Any, gallery: Items, notes: list[str]) -> Items:
+    """`relevant` has ids or their grades for each query, as a list or as a dict by the query's id."""
+    relevant = _in_query_order(relevant, queries, notes) if isinstance(relevant, Mapping) else list(relevant)
+    if len(relevant) != len(queries):
         raise ValueError(
             f"relevant has {len(relevant)} entries, but there are {len(queries)} queries. Give one for each."
         )
     ids = [each for some in (gallery.ids, *gallery.left_out.values()) for each in some.tolist()]
-    places, sets = {str(each): place for place, each in enumerate(ids)}, np.empty(len(queries), dtype=object)
-    for query, wanted in enumerate(map(_id_list, relevant)):
-        found = [find_id(each, places, "relevant") for each in wanted]
-        if None in found:
-            raise ValueError(
-                f"relevant for the query {queries.ids[query]} names {wanted[found.index(None)]!r}, which is not "
-                "among the gallery's ids."
-            )
-        sets[query] = {ids[place] for place in found if place is not None}
-    if not any(sets):
+    places, judged = {str(each): place for place, each in enumerate(ids)}, np.empty(len(queries), dtype=object)
+    n_present, missing = 0, []
+    for query, entry in enumerate(relevant):
+        judged[query] = {}
+        for item, grade in _grades(entry):
+            place = find_id(item, places, "relevant")
+            judged[query][str(item) if place is None else ids[place]] = grade
+            missing += [item] if grade and place is None else []
+            n_present += grade > 0 and place is not None
+    if missing and not n_present:
+        raise ValueError(
+            f"relevant names {missing[0]!r}, which is not among the gallery's ids, nor is any other that it names."
+        )
+    if not n_present:
         raise ValueError("relevant names no item for any query. Leave it out, or give some.")
-    return replace(queries, relevant=sets)
+    if missing:
+        notes.append(
+            f"{len(missing):,} of {len(missing) + n_present:,} relevant judgements name an item that the gallery "
+            "lacks, "
+            f"and count as not found: {some_of(list(dict.fromkeys(missing)))}."
+        )
+    return replace(queries, relevant=judged)
+
+
+# %% ../../nbs/api/diagnosis/given.ipynb #3f335674
+_SAME_VECTOR = 1e-6  # the squared distance, over the squared length
+_COMPARED_ROWS, _VERY_NEAR = 200, 0.99
+
+
+def _cosines(gallery: Items, queries: Items, pairs: Array) -> tuple[Array, Array]:
+    """For each pair of a query and an item: whether their vectors are the same, and whether they are very near."""
+    sample = dense_rows(gallery.vectors, sample_rows(len(gallery), _COMPARED_ROWS))
+    same, near = [], []
+    for part in slices(len(pairs), _COMPARED_ROWS):
+        asked, items = dense_rows(queries.vectors, pairs[part, 0]), dense_rows(gallery.vectors, pairs[part, 1])
+        same.append(squared_norms(asked - items) <= _SAME_VECTOR * squared_norms(items))
+        others = asked @ (sample / np.sqrt(squared_norms(sample).clip(_SAME_VECTOR**2))[:, None]).T
+        own = np.vecdot(asked, items) / np.sqrt(squared_norms(items).clip(_SAME_VECTOR**2))
+        near.append(own >= np.quantile(others, _VERY_NEAR, axis=1))
+    return np.concatenate(same), np.concatenate(near)
+
+
+def with_selves(queries: Items, gallery: Items) -> Items:
+    """`queries`, with the place of the gallery item that each one is."""
+    places, ids = {str(each): place for place, each in enumerate(gallery.ids.tolist())}, gallery.ids.tolist()
+    judged: Any = [{}] * len(queries) if queries.relevant is None else queries.relevant
+    namesakes = enumerate(places.get(str(each)) for each in queries.ids.tolist())
+    pairs = np.array(
+        [(query, item) for query, item in namesakes if item is not None and not judged[query].get(ids[item])]
+    )
+    if not len(pairs):
+        return queries
+    same, near = _cosines(gallery, queries, pairs)
+    if "text" in (asked := queries.table(pairs[:, 0])) and "text" in (items := gallery.table(pairs[:, 1])):
+        same |= (asked["text"] == items["text"]).to_numpy()
+    if queries.relevant is not None and np.median(near) == 1:
+        same |= near
+    selves = np.full(len(queries), -1)
+    selves[pairs[same, 0]] = pairs[same, 1]
+    return replace(queries, selves=selves) if same.any() else queries
 
 
 # %% ../../nbs/api/diagnosis/given.ipynb #fbecc251

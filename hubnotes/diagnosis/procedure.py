@@ -10,40 +10,58 @@ from typing import Any
 
 import numpy as np
 
-from ..data.checks import Array, Metric, check_count, check_metric, squared_norms
+from ..data.checks import PRECOMPUTED, Metric, check_count, check_metric, squared_norms
 from ..data.items import Items
-from ..hubs.catalogue import REDUCTIONS
+from ..hubs.alignment import Alignment
+from ..hubs.catalogue import BUILT_IN
 from ..hubs.measures import hubness
 from ..hubs.reduction import Reduction
 from ..hubs.share import hub_share
 from ..hubs.space import Space, sample_rows
-from ..index.core import check_k, find, index_of
+from ..index.core import check_k, index_of
 from ..search.backend import Backend
 from ..search.neighbors import Neighbors
-from .candidates import Trial, candidate_fixes
+from .candidates import Candidate, candidate_fixes
 from .causes import describe_items
-from .decision import compare
-from .given import looks_like_distances
+from .decision import decide
+from .given import looks_like_distances, with_selves
 from .result import MARKED, Diagnosis
+from .trial import FOLDS, Trial, plan_trial
+from .tuning import Tuned, tune
 
 # %% auto #0
-__all__ = ["SAMPLE_SIZE", "diagnose"]
+__all__ = ["SAMPLE_SIZE", "SMALLEST_BANK", "diagnose"]
 
-# %% ../../nbs/api/diagnosis/procedure.ipynb #917c125d
-_SMALLEST_BANK = 100
+# %% ../../nbs/api/diagnosis/procedure.ipynb #f209c941
+SMALLEST_BANK = 100  # real queries
+_FEWEST_TO_TUNE = 40  # distinct queries that can be scored
+_EQUAL_LENGTHS = 1e-3
 
 
-def _trial(
-    gallery: Items, queries: Items, asked: Array, k: int, sample_size: int, seed: int, backend: Backend
-) -> tuple[Trial, Array]:
-    """The trial for the fixes, and the places among the `asked` queries of those that it judges them on."""
-    count = len(queries)
-    halve = queries is gallery or count >= 2 * _SMALLEST_BANK
-    judged = sample_rows(len(asked), min(sample_size, count // 2 if halve else count), seed)
-    if queries is gallery:
-        return Trial(gallery.vectors, k, own_rows=asked[judged], backend=backend), judged
-    bank = queries.vectors[np.setdiff1d(np.arange(count), asked[judged])] if halve else None
-    return Trial(gallery.vectors, k, queries.vectors[asked[judged]], bank=bank, backend=backend), judged
+def _try_fixes(
+    trial: Trial, metric: Metric, reductions: Any, *, known_pairs: bool
+) -> tuple[dict[Candidate, Neighbors | ValueError], Tuned | None]:
+    reductions = [reductions] if isinstance(reductions, str | Reduction) else list(reductions)
+    scorable = trial.judge.counted[trial.judged]
+    tunable = np.sum(scorable) >= _FEWEST_TO_TUNE and len(set(trial.folds[scorable])) == FOLDS and metric != PRECOMPUTED
+    to_tune = tunable and Alignment.name in reductions
+    fixed = [each for each in reductions if not (to_tune and each == Alignment.name)]
+    query_bank = not trial.own_queries and len(trial.queries) >= SMALLEST_BANK
+    outcomes, tuned = dict(trial.run(candidate_fixes(metric, query_bank=query_bank, reductions=fixed))), None
+    if to_tune:
+        try:
+            tuned = tune(trial, metric, known_pairs=known_pairs)
+            outcomes[tuned.fix] = tuned.neighbors
+        except ValueError as error:  # zero vectors, or a gallery too large to copy
+            outcomes[Candidate("cosine", Alignment())] = error
+    return outcomes, tuned
+
+
+def _safe_fix(gallery: Items, metric: Metric) -> Candidate | None:
+    by_direction = (
+        metric == "euclidean" and np.ptp(squares := squared_norms(gallery.vectors)) < _EQUAL_LENGTHS * squares.max()
+    )
+    return Candidate("cosine", Alignment(), query_bank=True) if by_direction or metric in ("cosine", "dot") else None
 
 
 def _searchable(items: Items, name: str, metric: Metric) -> Items:
@@ -64,13 +82,19 @@ def diagnose(
     k: int,
     metric: Metric | None,
     backend: Backend,
-    reductions: Any = tuple(REDUCTIONS),
+    reductions: Any = tuple(BUILT_IN),
+    fit_on_relevant: bool = True,
+    match_ids: bool = False,
     sample_size: int = SAMPLE_SIZE,
     max_queries: int | None = None,
     seed: int = 0,
     read: Sequence[str] = (),
+    notes: Sequence[str] = (),
 ) -> Diagnosis:
-    """`audit` on checked items. `read` states the files and the model that they came from."""
+    """`audit` on checked items. `read` states the files and the model that they came from.
+
+    With `match_ids`, both sides have real ids, so a query may be a gallery item. `notes` are about the judgements.
+    """
     if metric is None and looks_like_distances(gallery.vectors):
         raise ValueError(
             "The gallery looks like a matrix of distances. Pass the metric 'precomputed' or, if these are vectors, "
@@ -78,39 +102,38 @@ def diagnose(
         )
     metric, seed = check_metric(metric or "cosine"), check_count(seed, "seed", minimum=0)
     gallery = _searchable(gallery, "gallery", metric)
-    everyone = gallery if queries is None else _searchable(queries, "queries", metric)
-    k = check_k(k, len(gallery), leave_one_out=queries is None)
-    most = len(everyone) if max_queries is None else check_count(max_queries, "max_queries", minimum=_FEWEST_SAMPLED)
-    asked, whole = sample_rows(len(everyone), most, seed + 1), most >= len(everyone)
-    asking = everyone if whole else everyone.take(asked)
-    trial, judged = _trial(gallery, everyone, asked, k, check_count(sample_size, "sample_size"), seed, backend.exact)
-    reductions = [reductions] if isinstance(reductions, str | Reduction) else reductions
-    present, *others = candidate_fixes(metric, query_bank=trial.bank is not None, reductions=reductions)
+    queries = None if queries is None else _searchable(queries, "queries", metric)
+    if queries is not None and match_ids and metric != PRECOMPUTED:
+        queries = with_selves(queries, gallery)
+    k = check_k(k, len(gallery), leave_one_out=queries is None or queries.selves is not None)
+    count = len(gallery if queries is None else queries)
+    most = count if max_queries is None else check_count(max_queries, "max_queries", minimum=_FEWEST_SAMPLED)
+    sample_size = min(check_count(sample_size, "sample_size"), most)
+    trial = plan_trial(gallery, queries, k, sample_size=sample_size, seed=seed, backend=backend.exact)
 
-    vectors, own = (None, None if whole else asked) if queries is None else (asking.vectors, None)
-    neighbors = find(index_of(Space(gallery.vectors, metric, backend=backend)), vectors, k, own=own, ties="shared")
+    asked = sample_rows(count, most, seed + 1)
+    asking = trial.queries if len(asked) == count else trial.queries.take(asked)
+    neighbors = trial.search(index_of(Space(gallery.vectors, metric, backend=backend)), asked)
     measured = hubness(neighbors, gallery.labels, asking.labels)
-    share = hub_share(neighbors, n_all_queries=len(everyone), own_queries=queries is None)
+    share = hub_share(neighbors, n_all_queries=count, own_queries=queries is None)
 
-    as_it_is = Neighbors(neighbors.indices[judged], n_gallery=len(gallery))
-    outcomes = {present: as_it_is, **dict(trial.run([present, *others] if backend.approximate else others))}
+    outcomes, tuned = _try_fixes(trial, metric, reductions, known_pairs=fit_on_relevant)
+    if len(asked) == count and not backend.approximate:  # so that the lots for ties are the same
+        outcomes[Candidate(metric)] = Neighbors(neighbors.indices[trial.judged], n_gallery=len(gallery))
     found = {fix: each for fix, each in outcomes.items() if isinstance(each, Neighbors)}
     has_hubs = len(measured.hubs) > 0 or share.low > MARKED
-    summary, recommendation = compare(found, gallery, asking.take(judged), has_hubs=has_hubs)
     return Diagnosis(
         metric=metric,
-        gallery=gallery,
+        trial=trial,
+        asked=asked,
         queries=asking,
-        own_queries=queries is None,
         neighbors=neighbors,
         hubness=measured,
         hub_share=share,
-        n_all_queries=len(everyone),
         described=describe_items(gallery.vectors, metric, k),
-        summary=summary,
-        recommendation=recommendation,
-        judged=judged,
+        decision=decide(trial, found, has_hubs=has_hubs, tuned=tuned, safe=_safe_fix(gallery, metric)),
         tried=found,
         skipped={str(fix): str(each) for fix, each in outcomes.items() if isinstance(each, ValueError)},
         read=list(read),
+        notes=list(notes),
     )

@@ -5,7 +5,7 @@
 # %% ../../nbs/api/diagnosis/result.ipynb #e8135e45
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,14 +15,23 @@ import pandas as pd
 from ..data.checks import Array, Metric
 from ..data.ids import find_id
 from ..data.items import Items
+from ..hubs.alignment import Alignment
+from ..hubs.catalogue import as_steps
 from ..hubs.measures import Hubness
 from ..hubs.sampling import estimate_hubness
 from ..hubs.share import HubShare
+from ..index.core import Index, index_of
+from ..index.fix import Fix
+from ..index.freezing import freeze
 from ..search.neighbors import Neighbors
 from .candidates import Candidate
+from .cleanup import Cleanup, find_cleanup
+from .decision import Decision
+from .evidence import Gain
+from .trial import Trial
 
 # %% auto #0
-__all__ = ["MARKED", "SEVERE", "SLIGHT", "Diagnosis", "severity_of"]
+__all__ = ["MARKED", "SEVERE", "SLIGHT", "Diagnosis", "Findings", "severity_of"]
 
 # %% ../../nbs/api/diagnosis/result.ipynb #cd7e1089
 SLIGHT, MARKED, SEVERE = 0.01, 0.05, 0.2
@@ -39,37 +48,57 @@ def severity_of(share: HubShare, n_hubs: int) -> str:
 
 # %% ../../nbs/api/diagnosis/result.ipynb #db017f2a
 @dataclass(frozen=True, eq=False, repr=False)
-class Diagnosis:
-    """`summary` has one row for each fix, measured on the `judged` queries; `hubness` covers all that were searched.
+class Findings:
+    """`hubness` covers all the queries that were searched, and `hub_share` is the measure behind the verdict.
 
-    `hub_share` is the measure behind the verdict. `recommendation` is None if nothing helps. `read` states the files.
+    `tried` has each fix's neighbours of the judged queries. `read` states the files, and `notes` what the judgements
+    lack.
     """
 
     metric: Metric
-    gallery: Items
+    trial: Trial
+    asked: Array
     queries: Items
-    own_queries: bool
     neighbors: Neighbors
     hubness: Hubness
     hub_share: HubShare
-    n_all_queries: int
     described: pd.DataFrame
-    summary: pd.DataFrame
-    recommendation: Candidate | None
-    judged: Array
+    decision: Decision
     tried: dict[Candidate, Neighbors]
     skipped: dict[str, str]
     read: list[str]
+    notes: list[str]
+    embedding: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def gallery(self) -> Items:
+        """The items that were searched."""
+        return self.trial.gallery
+
+    @property
+    def n_all_queries(self) -> int:
+        """How many queries there are, searched or not."""
+        return len(self.trial.queries)
+
+    @cached_property
+    def items(self) -> pd.DataFrame:
+        """One row for each gallery item: how often it is retrieved, how often wrongly, and why it may be a hub."""
+        table, measured, judge = self.gallery.table(np.arange(len(self.gallery))), self.hubness, self.trial.judge
+        table["count"], table["query_share"] = measured.counts, measured.counts / measured.n_queries
+        if measured.bad_counts is not None:
+            table["bad_count"] = measured.bad_counts
+        if judge.has_grades:
+            lists = self.neighbors.indices[judged := judge.is_judged[self.asked]]
+            table["judged_count"] = np.bincount(lists.ravel(), minlength=len(table))
+            table["relevant_count"] = np.bincount(
+                lists[judge.grades(lists, self.asked[judged]) > 0], minlength=len(table)
+            )
+        return table.join(self.described).assign(is_hub=measured.counts >= measured.hub_threshold)
 
     @cached_property
     def hubs(self) -> pd.DataFrame:
         """One row a hub, most retrieved first."""
-        places, measured = self.hubness.hub_rows, self.hubness
-        table = self.gallery.table(places)
-        table["count"], table["query_share"] = measured.counts[places], measured.counts[places] / measured.n_queries
-        if measured.bad_counts is not None:
-            table["bad_count"] = measured.bad_counts[places]
-        return table.join(self.described.iloc[places].reset_index(drop=True))
+        return self.items.iloc[self.hubness.hub_rows].drop(columns="is_hub").reset_index(drop=True)
 
     @cached_property
     def estimates(self) -> pd.DataFrame | None:
@@ -99,3 +128,69 @@ class Diagnosis:
         return (self.hubs.groupby("cause")["count"].sum() / self.hubs["count"].sum()).sort_values(
             ascending=False, kind="stable"
         )
+
+
+# %% ../../nbs/api/diagnosis/result.ipynb #9039aa14
+_INDEXES_KEPT = 3
+
+
+class Diagnosis(Findings):
+    """The findings, with what to do about them."""
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        """One row for each fix, measured on the judged queries. The first is the search as it is."""
+        return self.decision.summary
+
+    @property
+    def judged(self) -> Array:
+        """The places of the queries that the fixes were compared on."""
+        return self.trial.judged
+
+    @property
+    def gain(self) -> Gain | None:
+        """What `fix` will bring on new queries, with a 95% interval. None if quality cannot be measured."""
+        return next(iter(self.decision.gains.values()), None)
+
+    @cached_property
+    def _indexes(self) -> dict[Candidate, Index]:
+        return {}
+
+    def index(self, candidate: Candidate) -> Index:
+        """The gallery under one of the `tried` fixes, fitted on all the queries. The last few are kept."""
+        (fix,) = (each for each in self.tried if each == candidate)
+        index = self._indexes.pop(fix, None) or index_of(
+            self.trial.space(fix.metric, query_bank=fix.query_bank), fix.reduction
+        )
+        self._indexes[fix] = index
+        if len(self._indexes) > _INDEXES_KEPT:
+            del self._indexes[next(iter(self._indexes))]
+        return index
+
+    @cached_property
+    def fix(self) -> Fix:
+        """The recommendation, fitted and frozen; the unchanged search if there is none."""
+        chosen = self.decision.recommendation or Candidate(self.metric)
+        space = self.trial.space(chosen.metric, query_bank=chosen.query_bank)
+        queries = None if self.trial.own_queries else self.trial.queries.searchable(chosen.metric).vectors
+        fix = freeze(self.index(chosen).fitted, space, queries)
+        return replace(fix, embedding=self.embedding or fix.embedding)
+
+    @cached_property
+    def recommendation(self) -> Candidate | None:
+        """The `metric` and `reduction` to search with, and the `code` that does it. None if no change is advised."""
+        if (chosen := self.decision.recommendation) is None:
+            return None
+        knows_pairs = any(isinstance(step, Alignment) and step.known_pairs for step in as_steps(chosen.reduction))
+        knows_selves = chosen.query_bank and self.trial.queries.selves is not None
+        return replace(chosen, reduction=self.fix) if knows_pairs or knows_selves else chosen
+
+    @cached_property
+    def clutter(self) -> Cleanup:
+        """`cleanup` with what it brings as a whole."""
+        return find_cleanup(self.trial, self.metric, self.neighbors, self.tried[Candidate(self.metric)])
+
+    @property
+    def cleanup(self) -> pd.DataFrame:
+        """What to delete or merge: one row for each group of copies, and for each hub that is never relevant."""
+        return self.clutter.table

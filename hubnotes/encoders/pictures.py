@@ -15,11 +15,10 @@ from torch import Tensor
 from ..data.checks import Array
 from ..data.images import open_picture, square_pictures
 from .base import Encoder, Inputs, Recipe
-from .embedding import embed
 from .resnet import ResNet18
 
 # %% auto #0
-__all__ = ["embed_pictures"]
+__all__ = ["picture_encoder"]
 
 # %% ../../nbs/api/encoders/pictures.ipynb #b65b5923
 _IMAGENET_SIDE = 224
@@ -60,6 +59,7 @@ class _VisionEncoder(Encoder):
         if self.model.main_input_name != "pixel_values" and not hasattr(self.model, "get_image_features"):
             raise ValueError(f"{name} embeds no pictures. Take a vision model, such as facebook/dinov2-small.")
         self.processor, self.has_pooler = AutoImageProcessor.from_pretrained(name), not random_weights(self.model)
+        self.preparation = self.processor.to_json_string()  # enters the fingerprint
 
     def prepare(self, items: Any) -> Inputs:
         def to_batch(paths: Sequence[Path]) -> Any:
@@ -78,6 +78,6 @@ class _VisionEncoder(Encoder):
         return class_tokens
 
 
-def embed_pictures(model: str | None, paths: Sequence[Path], device: str | None = None) -> Array:
-    """The vectors of picture files under a Hugging Face vision model, or under ResNet-18 if `model` is None."""
-    return embed(_ResNetOnFiles() if model in (None, "resnet18") else _VisionEncoder(str(model)), paths, device=device)
+def picture_encoder(model: str | None) -> Encoder:
+    """An encoder of picture files: a Hugging Face vision model, or ResNet-18 if `model` is None."""
+    return _ResNetOnFiles() if model in (None, "resnet18") else _VisionEncoder(str(model))

@@ -17,7 +17,7 @@ from ..data.checks import Array
 from ..hubs.catalogue import as_steps
 from ..hubs.measures import Hubness
 from ..hubs.space import sample_rows
-from ..index.fix import search_metric
+from ..index.fitted import search_metric
 from . import hubs
 from .axes import named_reductions
 from .profiles import Settings

@@ -28,7 +28,7 @@ from hubnotes.data.checks import (
 from ..data.items import Items
 from ..hubs.catalogue import as_steps
 from ..index.core import Index
-from ..index.fix import search_metric
+from ..index.fitted import search_metric
 from ..index.graph import estimator_vectors
 from ..search.neighbors import Neighbors
 from .vote import vote_shares, winning_class

@@ -39,10 +39,10 @@ _LOWEST_EXPONENT = -60  # of attention; below it, float32 would compute slowly o
 _STARVED = 1e-12  # a bank row that hands out less is summed again in logarithms, without that floor
 
 
-def _balance(space: Space, beta: float | None, iterations: int, bank_size: int) -> State:
-    """The offset -log(u) / β after `iterations` scalings of the gallery's side."""
+def _balance(space: Space, beta: float | None, iterations: int, bank_size: int, start: Array | None = None) -> State:
+    """The offset -log(u) / β after `iterations` scalings of the gallery's side, from log(v) = `start`."""
     sharpness, n_bank = beta or _default_beta(space, bank_size), len(space.bank_sample(bank_size)[0])
-    log_v, log_collected = np.zeros(n_bank), np.empty(len(space))
+    log_v, log_collected = np.zeros(n_bank) if start is None else start, np.empty(len(space))
 
     def scale_items(items: slice, base: Array) -> Array:
         """Set these items' u, and return the logarithm of what each bank row then hands out to them."""
@@ -61,14 +61,21 @@ def _balance(space: Space, beta: float | None, iterations: int, bank_size: int) 
 
     for _ in range(iterations):
         by_block = space.map_bank(scale_items, bank_size, rough=space.metric != "dot")  # dot products are not centred
-        log_v -= logsumexp(by_block, axis=0) + np.log(n_bank / len(space))
+        last_used, log_v = log_v, log_v - (logsumexp(by_block, axis=0) + np.log(n_bank / len(space)))
     # The 1 in 1 - cos is in both the base score and this offset, and cancels.
-    return {"offset": log_collected / sharpness, "beta": np.array(sharpness)}
+    return {"offset": log_collected / sharpness, "beta": np.array(sharpness), "log_v": last_used}
+
+
+class _Balancing(Reduction):
+    bank_size: int
+
+    def rate(self, state: State, space: Space) -> State:
+        return _balance(space, float(state["beta"]), 1, self.bank_size, state["log_v"])
 
 
 # %% ../../nbs/api/hubs/balancing.ipynb #76c7faa3
 @dataclass(frozen=True, kw_only=True)
-class InvertedSoftmax(Reduction):
+class InvertedSoftmax(_Balancing):
     """The inverted softmax.
 
     Parameters
@@ -96,7 +103,7 @@ class InvertedSoftmax(Reduction):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sinkhorn(Reduction):
+class Sinkhorn(_Balancing):
     """Sinkhorn scaling of bank x gallery.
 
     Parameters

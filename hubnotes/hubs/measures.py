@@ -28,7 +28,7 @@ def chance_skewness(n_queries: int, n_gallery: int, k: int) -> float:
     return float((1 - 2 * share) / np.sqrt(n_queries * share * (1 - share))) if share < 1 else 0.0
 
 
-def hub_threshold(n_queries: int, n_gallery: int, k: int, *, level: float = 0.05, times_mean: float = 3) -> int:
+def hub_threshold(n_queries: int, n_gallery: int, k: float, *, level: float = 0.05, times_mean: float = 3) -> int:
     """The smallest count that makes an item a hub."""
     beyond = bdtrc(np.arange(n_queries + 1), n_queries, k / n_gallery)  # P(N > count)
     unlikely = int(np.argmax(beyond <= level / n_gallery)) + 1

@@ -161,9 +161,12 @@ class _LocalScale(_Neighborhood):
         raise NotImplementedError
 
     def fit(self, space: Space) -> State:
+        return self.rate({}, space)
+
+    def rate(self, state: State, space: Space) -> State:
         nearest = space.nearest_in_bank(self.k, self.bank_size)
         radius = self.radius(base_to_distance(nearest.distances, space.metric))
-        smallest = radius[radius > 0].min() if radius.any() else 1.0
+        smallest = state.get("smallest", radius[radius > 0].min() if radius.any() else 1.0)
         # The base score is d² under the Euclidean metric, but d itself under any other.
         power = 1 if space.metric == "euclidean" else 0.5
         return {"scale": np.maximum(radius, smallest) ** -power, "smallest": np.array(smallest)}

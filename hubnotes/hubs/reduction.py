@@ -56,7 +56,13 @@ class Reduction:
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
-        cls.needs_coordinates = cls.needs_coordinates or "transform" in vars(cls)
+        cls.needs_coordinates = cls.needs_coordinates or bool({"transform", "transform_queries"} & set(vars(cls)))
+
+    @property
+    def moves_vectors(self) -> bool:
+        """Whether it has a transform."""
+        kind = type(self)
+        return (kind.transform, kind.transform_queries) != (Reduction.transform, Reduction.transform_queries)
 
     def fit(self, space: Space) -> State:
         """Learn from a gallery.
@@ -74,7 +80,7 @@ class Reduction:
         return {}
 
     def transform(self, state: State, vectors: Vectors) -> Vectors:
-        """T, applied to gallery rows and queries alike.
+        """T, applied to gallery rows and, unless you write `transform_queries` too, to queries.
 
         Parameters
         ----------
@@ -84,6 +90,32 @@ class Reduction:
             The rows to move. They are read-only: return new ones.
         """
         return vectors
+
+    def transform_queries(self, state: State, vectors: Vectors) -> Vectors:
+        """T for queries.
+
+        Parameters
+        ----------
+        state : dict of arrays
+            What `fit` returned.
+        vectors : array of shape (m, dim)
+            The queries to move. They are read-only: return new ones.
+        """
+        return self.transform(state, vectors)
+
+    def rate(self, state: State, space: Space) -> State:
+        """The "scale" and "offset" of new items, for a frozen `Fix`.
+
+        By default this calls `fit`, which is right if that rates each item by itself and the bank alone.
+
+        Parameters
+        ----------
+        state : dict of arrays
+            What `fit` once returned, less the scale and the offset.
+        space : Space
+            The new items, with the bank of that time.
+        """
+        return self.fit(space)
 
     def search_metric(self, metric: Metric) -> Metric:
         """The metric that the search runs under when the user asks for `metric`."""

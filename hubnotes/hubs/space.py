@@ -52,6 +52,9 @@ class Space:
     bank_rows: Array | None = None  # without a bank: the gallery's rows that may serve as one
     backend: Backend = field(default_factory=Backend)
     least_k: int = 1  # neighbours to find even if fewer are asked for, so that one search serves several reductions
+    selves: Array | None = None  # with a bank: for each item, the bank row that is this very item, or -1
+    pairs: Array | None = None  # shape (n, 2): a bank row, and an item that is known to answer it
+    spared: Array | None = None  # for each item, another bank row to leave out of its statistics, or -1
     _searches: dict[tuple[Metric, int], Neighbors] = field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
@@ -70,16 +73,28 @@ class Space:
         """The gallery as the search takes it."""
         return Rows.of(self.gallery, self.metric, "gallery")
 
-    def bank_sample(self, size: int) -> tuple[Rows, Array]:
-        """At most `size` bank rows, and for each gallery item its own place among them, or -1."""
+    def sampled(self, size: int) -> tuple[Vectors, Array, Array]:
+        """The bank or else the gallery, at most `size` of its rows, and each item's own place among those, or -1."""
         if self.bank is not None:
-            bank = Rows.of(self.bank, self.metric, "bank")
-            return bank.subset(sample_rows(len(bank), size)), no_own_rows(len(self))
+            sample = sample_rows(self.bank.shape[0], size)
+            return self.bank, sample, self._in_sample(self.selves, sample)
         allowed = np.arange(len(self)) if self.bank_rows is None else self.bank_rows
         if len(allowed) < 2:
             raise ValueError("This reduction cannot be fitted on one sample. Give it a larger gallery, or a bank.")
         sample = allowed[sample_rows(len(allowed), size)]
-        return self.rows().subset(slice(None) if len(sample) == len(self) else sample), places_in(sample, len(self))
+        return self.gallery, sample, places_in(sample, len(self))
+
+    def _in_sample(self, bank_rows: Array | None, sample: Array) -> Array:
+        if bank_rows is None or self.bank is None:
+            return no_own_rows(len(self))
+        return np.where(bank_rows >= 0, places_in(sample, self.bank.shape[0])[bank_rows], -1)
+
+    def bank_sample(self, size: int) -> tuple[Rows, Array]:
+        """At most `size` bank rows, and for each gallery item the one to leave out of its statistics, or -1."""
+        source, sample, own = self.sampled(size)
+        rows = Rows.of(source, self.metric, "gallery" if self.bank is None else "bank")
+        left_out = np.where(own >= 0, own, self._in_sample(self.spared, sample))
+        return rows.subset(slice(None) if len(sample) == len(rows) else sample), left_out
 
     def is_sampled(self, size: int) -> bool:
         """Whether a bank of `size` rows is only a sample."""
@@ -90,7 +105,8 @@ class Space:
         known = self._searches.get((self.metric, size))
         if known is None or known.k < k:
             bank, own = self.bank_sample(size)
-            score, wanted = Score.of(self.metric, len(bank)), min(max(k, self.least_k), len(bank) - (self.bank is None))
+            available = len(bank) - (self.bank is None or self.selves is not None or self.spared is not None)
+            score, wanted = Score.of(self.metric, len(bank)), min(max(k, self.least_k), available)
             searcher = (
                 self.backend.exact(bank, score) if self.metric in METRICS else GivenSearch(bank, score, as_items=True)
             )

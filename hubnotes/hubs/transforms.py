@@ -17,7 +17,7 @@ from .reduction import Reduction, State, check_settings
 from .space import Space, sample_rows
 
 # %% auto #0
-__all__ = ["Centering", "FNorm", "Whitening"]
+__all__ = ["Centering", "FNorm", "Whitening", "chunks_of"]
 
 # %% ../../nbs/api/hubs/transforms.ipynb #6801076c
 _MAX_DENSE = 2**29  # numbers that a sparse matrix may become: 4 GB
@@ -25,7 +25,8 @@ _MAX_AXES = 16_384
 _NUMBERS_AT_ONCE = 2**19
 
 
-def _chunks(vectors: Vectors) -> list[slice]:
+def chunks_of(vectors: Vectors) -> list[slice]:
+    """Slices of the rows that are small enough to work on as dense float64."""
     count, dim = vectors.shape
     if is_sparse(vectors) and count * dim > _MAX_DENSE:
         raise ValueError(
@@ -36,7 +37,7 @@ def _chunks(vectors: Vectors) -> list[slice]:
 
 
 def _mean(vectors: Vectors) -> Array:
-    return np.asarray(sum(dense_rows(vectors, part).sum(axis=0) for part in _chunks(vectors)) / vectors.shape[0])
+    return np.asarray(sum(dense_rows(vectors, part).sum(axis=0) for part in chunks_of(vectors)) / vectors.shape[0])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +55,7 @@ class _Transform(Reduction):
         def fill(part: slice) -> None:
             moved[part] = self.move(state, dense_rows(vectors, part))
 
-        map_threads(fill, _chunks(vectors))
+        map_threads(fill, chunks_of(vectors))
         return moved
 
 
@@ -97,7 +98,7 @@ class Whitening(_Transform):
             _, singular, axes = np.linalg.svd(dense_rows(space.vectors, slice(None)) - mean, full_matrices=False)
             variances, axes = singular**2 / count, axes.T
         else:
-            centred = (dense_rows(space.vectors, part) - mean for part in _chunks(space.vectors))
+            centred = (dense_rows(space.vectors, part) - mean for part in chunks_of(space.vectors))
             variances, axes = np.linalg.eigh(sum(rows.T @ rows for rows in centred) / count)
         floor = self.regularization * variances.sum() / dim or 1.0
         # Directions outside `axes` have no variance, and all get the same gain.
@@ -127,7 +128,7 @@ class FNorm(_Transform):
         check_settings(self, sample_size=2)
 
     def fit(self, space: Space) -> State:
-        _chunks(space.vectors)  # refuses a sparse gallery that is too large
+        chunks_of(space.vectors)  # refuses a sparse gallery that is too large
         values = np.sort(dense_rows(space.vectors, sample_rows(space.vectors.shape[0], self.sample_size)).T)
         ranks = [(np.searchsorted(row, row) + np.searchsorted(row, row, side="right") + 1) / 2 for row in values]
         return {"values": np.ascontiguousarray(values), "normal": ndtri(np.array(ranks) / (values.shape[1] + 1))}

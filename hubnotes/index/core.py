@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from hubnotes.data.checks import (
-    METRICS,
     PRECOMPUTED,
     Array,
     Metric,
@@ -34,11 +33,11 @@ from ..search.backend import Backend
 from ..search.neighbors import Neighbors
 from ..search.searcher import no_own_rows
 from ..search.ties import share_ties
-from .export import export
-from .fix import Fix, search_metric
+from .export import Layout
+from .fitted import Fitted, search_metric
 
 # %% auto #0
-__all__ = ["Index", "as_gallery", "as_queries", "check_k", "find", "index_of", "knn"]
+__all__ = ["Index", "as_gallery", "as_queries", "check_k", "find", "index_of", "knn", "space_of"]
 
 
 # %% ../../nbs/api/index/core.ipynb #bd6ad6e6
@@ -77,7 +76,8 @@ def check_k(k: int, n_gallery: int, *, leave_one_out: bool) -> int:
 
 
 # %% ../../nbs/api/index/core.ipynb #f25a4ca5
-def _space(gallery: Vectors, metric: Metric, bank: Any, backend: Backend) -> Space:
+def space_of(gallery: Vectors, metric: Metric, bank: Any, backend: Backend) -> Space:
+    """A checked gallery with the bank that a user gave."""
     bank = None if bank is None else as_queries(bank, "bank", gallery, metric, allow_empty=False)
     same_form = bank is not None and bank.shape == gallery.shape and is_sparse(bank) == is_sparse(gallery)
     # With the gallery passed as its own bank, each item must still be left out of its own statistics.
@@ -111,7 +111,7 @@ class Index:
         "euclidean", "cosine", "dot", "precomputed", or a function `similarity(queries, items)` that returns an m x n
         array.
     reduction : str, Reduction or list, optional
-        A name such as "csls", an object such as `NICDM(k=7)`, or a chain such as `["centering", "csls"]`.
+        A name such as "csls", an object such as `NICDM(k=7)`, a chain like `["centering", "csls"]`, or a `Fix`.
     bank : array-like of shape (b, dim), optional
         Typical queries to fit the reduction on. By default the gallery serves.
     ids : array-like of shape (n,), optional
@@ -136,40 +136,40 @@ class Index:
         device: str | None = None,
         approximate: bool | float = False,
     ) -> None:
-        space = _space(_private(gallery, as_gallery(gallery, metric)), metric, bank, Backend(device, approximate))
+        space = space_of(_private(gallery, as_gallery(gallery, metric)), metric, bank, Backend(device, approximate))
         space.bank = None if space.bank is None else _private(bank, space.bank)
         own_ids = None if ids is None else as_ids(ids, "ids", length=len(space))
-        self._set_up(space, Fix.fit(space, reduction), own_ids)
+        self._set_up(space, Fitted.fit(space, reduction), own_ids)
 
     @classmethod
-    def _of(cls, space: Space, fix: Fix) -> Index:
+    def _of(cls, space: Space, fitted: Fitted) -> Index:
         index = cls.__new__(cls)
-        index._set_up(space, fix, None)
+        index._set_up(space, fitted, None)
         return index
 
-    def _set_up(self, space: Space, fix: Fix, ids: Array | None) -> None:
-        step, _ = fix.last
+    def _set_up(self, space: Space, fitted: Fitted, ids: Array | None) -> None:
+        step, _ = fitted.last
         if space.backend.approximate and not step.exportable:
             raise ValueError(
                 f"{step.name} is no inner product and cannot be searched approximately. Try 'nicdm' or 'csls'."
             )
         # What can fail comes first, and so leaves the index as it was.
-        self._searcher = space.backend(fix.prepare(space.gallery, "gallery"), *fix.scores(len(space)))
+        self._searcher = space.backend(fitted.prepare(space.gallery, "gallery"), *fitted.scores(len(space)))
         self._vectors, self._bank, self._backend = space.gallery, space.bank, space.backend
-        self.fix, self.metric = fix, space.metric
+        self.fitted, self.metric = fitted, space.metric
         self.ids, self._next_id = (np.arange(len(space)), len(space)) if ids is None else (ids, None)
 
     @property
     def reduction(self) -> Reduction | tuple[Reduction, ...]:
         """The reduction, or the steps of a chain."""
-        return self.fix.steps if len(self.fix.steps) > 1 else self.fix.last[0]
+        return self.fitted.steps if len(self.fitted.steps) > 1 else self.fitted.last[0]
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __repr__(self) -> str:
         size = f"{len(self):,} x {self._vectors.shape[1]}"
-        return f"Index({size}, metric={name_of(self.metric)!r}, reduction={reduction_name(self.fix.steps)})"
+        return f"Index({size}, metric={name_of(self.metric)!r}, reduction={reduction_name(self.fitted.steps)})"
 
     def search(self, queries: Any = None, *, k: int = 10, ties: str = "first") -> Neighbors:
         """The `k` nearest items of each query. The result's `ids` gives them by your ids.
@@ -189,11 +189,11 @@ class Index:
         return found
 
     def gallery_vectors(self) -> Array:
-        """float32 vectors, in the order of `ids`, to put in any inner-product index."""
+        """float32 vectors of length 1, in the order of `ids`, for any index by inner product, cosine or L2."""
         return _export(self, None)
 
     def query_vectors(self, queries: Any) -> Array:
-        """float32 vectors whose inner products with `gallery_vectors()` rank the gallery as `search` does.
+        """float32 vectors that rank `gallery_vectors()` as `search` ranks the gallery.
 
         Parameters
         ----------
@@ -254,16 +254,16 @@ class Index:
 def index_of(space: Space, reduction: Any = None, states: Any = None) -> Index:
     """An index on checked vectors. With the `states` that its steps once learned, nothing is fitted."""
     if states is None:
-        return Index._of(space, Fix.fit(space, reduction))
+        return Index._of(space, Fitted.fit(space, reduction))
     steps = as_steps(reduction)
-    return Index._of(space, Fix(search_metric(steps, space.metric), steps, tuple(states)))
+    return Index._of(space, Fitted(search_metric(steps, space.metric), steps, tuple(states)))
 
 
 def find(index: Index, queries: Vectors | None, k: int, *, own: Array | None = None, ties: str = "first") -> Neighbors:
     """Query i never gets item `own[i]`. Without `queries`, those items themselves are searched; by default all."""
-    searcher, (step, state), whole = index._searcher, index.fix.last, queries is None and own is None
+    searcher, (step, state), whole = index._searcher, index.fitted.last, queries is None and own is None
     if queries is not None:
-        asked = index.fix.prepare(queries, "queries")
+        asked = index.fitted.prepare(queries, "queries", queries=True)
     else:
         asked = searcher.gallery if own is None else searcher.gallery.subset(own)
     left_out = own if own is not None else np.arange(len(index)) if whole else no_own_rows(len(asked))
@@ -281,11 +281,12 @@ def find(index: Index, queries: Vectors | None, k: int, *, own: Array | None = N
 
 
 def _export(index: Index, queries: Vectors | None) -> Array:
-    if not (step := index.fix.last[0]).exportable or index.metric not in METRICS:
-        culprit = name_of(index.metric) if step.exportable else step.name
-        raise ValueError(f"{culprit} is no inner product and cannot be exported. Try 'nicdm' or 'csls' on vectors.")
-    asked = None if queries is None else index.fix.prepare(queries, "queries")
-    return export(index._searcher.gallery, index._searcher.scores[0], asked)
+    index.fitted.check_exportable()
+    gallery, score = index._searcher.gallery, index._searcher.scores[0]
+    layout = Layout.of(gallery, score)
+    if queries is None:
+        return layout.gallery_vectors(gallery, score)
+    return layout.query_vectors(index.fitted.prepare(queries, "queries", queries=True))
 
 
 # %% ../../nbs/api/index/core.ipynb #ef5644f6
@@ -293,13 +294,13 @@ def _refit(index: Index, vectors: Vectors, ids: Array, next_id: int | None) -> N
     if index.metric == PRECOMPUTED:
         raise ValueError("An index of precomputed distances cannot change its rows. Build a new one.")
     space = Space(vectors, index.metric, index._bank, backend=index._backend)
-    index._set_up(space, Fix.fit(space, index.fix.steps), ids)
+    index._set_up(space, Fitted.fit(space, index.fitted.steps), ids)
     index._next_id = next_id
 
 
 def _add(index: Index, vectors: Any, ids: Any) -> None:
     new = as_queries(vectors, "vectors", index._vectors, index.metric, allow_empty=False)
-    index.fix.prepare(new, "vectors")  # so that a bad row is named by its number in `vectors`
+    index.fitted.prepare(new, "vectors")  # so that a bad row is named by its number in `vectors`
     count, next_id = new.shape[0], index._next_id if ids is None else None
     if next_id is not None:
         ids, next_id = np.arange(next_id, next_id + count), next_id + count
@@ -334,20 +335,20 @@ def _save(index: Index, path: Path | str) -> None:
         "next_id": index._next_id,
         "approximate": recall if isinstance(recall, bool) else float(recall),
     }
-    write_index(path, Stored(index._vectors, index._bank, index.ids, index.fix.states, settings), index.fix.steps)
+    write_index(path, Stored(index._vectors, index._bank, index.ids, index.fitted.states, settings), index.fitted.steps)
 
 
 def _load(kind: type[Index], path: Path | str, device: str | None, reduction: Any) -> Index:
-    from hubnotes.index.storage import read_index, restore_step
+    from hubnotes.index.storage import read_index, restore_steps
 
     stored = read_index(path)
     backend = Backend(device, stored.settings.get("approximate", False))
     space = Space(stored.gallery, check_metric(stored.settings["metric"]), stored.bank, backend=backend)
     if reduction is None:
-        steps = tuple(map(restore_step, stored.settings["steps"]))
-        index = kind._of(space, Fix(search_metric(steps, space.metric), steps, stored.states))
+        steps = restore_steps(stored)
+        index = kind._of(space, Fitted(search_metric(steps, space.metric), steps, stored.states))
     else:
-        index = kind._of(space, Fix.fit(space, reduction))
+        index = kind._of(space, Fitted.fit(space, reduction))
     index.ids, index._next_id = stored.ids, stored.settings["next_id"]
     return index
 
@@ -381,7 +382,7 @@ def knn(
         "euclidean", "cosine", "dot", "precomputed", or a function `similarity(queries, items)` that returns an m x n
         array.
     reduction : str, Reduction or list, optional
-        A name such as "csls", an object such as `NICDM(k=7)`, or a chain such as `["centering", "csls"]`.
+        A name such as "csls", an object such as `NICDM(k=7)`, a chain like `["centering", "csls"]`, or a `Fix`.
     bank : array-like of shape (b, dim), optional
         Typical queries to fit the reduction on. By default the gallery serves.
     ties : {"first", "shared"}, default "first"
@@ -401,5 +402,5 @@ def knn(
     gallery = as_gallery(gallery, metric)
     queries = None if queries is None else as_queries(queries, "queries", gallery, metric)
     k = check_k(k, gallery.shape[0], leave_one_out=queries is None)
-    space = _space(gallery, metric, bank, Backend(device, approximate, scheduler))
+    space = space_of(gallery, metric, bank, Backend(device, approximate, scheduler))
     return find(index_of(space, reduction), queries, k, ties=ties)

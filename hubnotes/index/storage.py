@@ -5,88 +5,20 @@
 # %% ../../nbs/api/index/storage.ipynb #8ab63eef
 from __future__ import annotations
 
-import ast
 import json
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ..data.checks import Array, Vectors, as_vectors, is_sparse
+from ..data.checks import Array, Vectors, as_vectors
 from ..data.ids import id_array
-from ..hubs.catalogue import REDUCTIONS
 from ..hubs.reduction import Reduction, State
-from ..runtime.code import code_hash
 from ..runtime.files import json_array, load_arrays, save_arrays
+from .fix import Fix
+from .parts import describe_step, from_arrays, read_states, restore_step, state_arrays, to_arrays
 
 # %% auto #0
-__all__ = ["Stored", "read_index", "restore_step", "write_index"]
-
-
-# %% ../../nbs/api/index/storage.ipynb #7da08821
-def _describe(step: Reduction) -> dict[str, Any]:
-    settings = {}
-    for name, value in vars(step).items():
-        value = value.item() if isinstance(value, np.generic) else value
-        with suppress(ValueError, SyntaxError):
-            if type(restored := ast.literal_eval(repr(value))) is type(value) and restored == value:
-                settings[name] = repr(value)
-        if name not in settings:
-            raise ValueError(
-                f"{step.name} cannot be saved, since its setting {name!r} is no number, text or list of them. "
-                "Return arrays from its `fit` instead."
-            )
-    if type(step) in (Reduction, *REDUCTIONS.values()):
-        return {"name": step.name, "settings": settings}
-    return {"name": type(step).__name__, "settings": settings, "code": code_hash(type(step), with_hubnotes=False)}
-
-
-def _subclasses(kind: type[Reduction]) -> Iterator[type[Reduction]]:
-    for each in kind.__subclasses__():
-        yield each
-        yield from _subclasses(each)
-
-
-def restore_step(described: dict[str, Any]) -> Reduction:
-    """A reduction from what was saved of it."""
-    name, settings = described["name"], {key: ast.literal_eval(text) for key, text in described["settings"].items()}
-    if "code" not in described:
-        return REDUCTIONS.get(name, Reduction)(**settings)
-    namesakes = [kind for kind in _subclasses(Reduction) if kind.__name__ == name]
-    for kind in namesakes:
-        if code_hash(kind, with_hubnotes=False) == described["code"]:
-            vars(step := object.__new__(kind)).update(settings)
-            return step
-    remedy = (
-        "whose code has changed since. Pass reduction= to fit again"
-        if namesakes
-        else "which is not defined here. Import it first"
-    )
-    raise ValueError(f"This index was saved with the reduction {name}, {remedy}.")
-
-
-# %% ../../nbs/api/index/storage.ipynb #fcf1134b
-_SPARSE_PARTS = ("data", "indices", "indptr")
-
-
-def _to_arrays(name: str, vectors: Vectors | None) -> dict[str, Array]:
-    if is_sparse(vectors):
-        return {f"{name}_{part}": np.asarray(getattr(vectors, part)) for part in (*_SPARSE_PARTS, "shape")}
-    return {} if vectors is None else {name: vectors}
-
-
-def _from_arrays(name: str, arrays: Any) -> Vectors:
-    if f"{name}_data" not in arrays:
-        return arrays[name]
-    from scipy.sparse import csr_array
-
-    vectors = csr_array(tuple(arrays[f"{name}_{part}"] for part in _SPARSE_PARTS), shape=tuple(arrays[f"{name}_shape"]))
-    vectors.check_format()
-    return vectors
-
+__all__ = ["Stored", "read_index", "restore_steps", "write_index"]
 
 # %% ../../nbs/api/index/storage.ipynb #b0756f70
 _FORMAT, _VERSION = "hubnotes index", 2
@@ -109,17 +41,24 @@ def write_index(path: Path | str, stored: Stored, steps: tuple[Reduction, ...]) 
         raise ValueError("An index whose metric is a function cannot be saved. Save its vectors, and build it again.")
     arrays = {
         "ids": json_array(stored.ids.tolist()),
-        **_to_arrays("gallery", stored.gallery),
-        **_to_arrays("bank", stored.bank),
+        **to_arrays("gallery", stored.gallery),
+        **to_arrays("bank", stored.bank),
     }
-    for number, state in enumerate(stored.states):
-        for name, values in state.items():
-            if values.dtype.hasobject:
-                raise ValueError(
-                    f"{steps[number].name} cannot be saved, since {name!r} in its state is no array of numbers."
-                )
-            arrays[f"state{number}_{name}"] = values
-    save_arrays(path, arrays, stored.settings | {"steps": [*map(_describe, steps)]}, kind=_FORMAT, version=_VERSION)
+    described, states = [], []
+    for step, state in zip(steps, stored.states, strict=True):
+        own_arrays, settings = step.parts() if isinstance(step, Fix) else ({}, None)  # a fix brings its own arrays
+        described.append({"fix": settings} if settings else describe_step(step))
+        states.append(state | own_arrays)
+    arrays |= state_arrays(steps, states)
+    save_arrays(path, arrays, stored.settings | {"steps": described}, kind=_FORMAT, version=_VERSION)
+
+
+def restore_steps(stored: Stored) -> tuple[Reduction, ...]:
+    """The reductions of a stored index."""
+    return tuple(
+        Fix.from_parts(state, described["fix"]) if "fix" in described else restore_step(described)
+        for described, state in zip(stored.settings["steps"], stored.states, strict=True)
+    )
 
 
 def read_index(path: Path | str) -> Stored:
@@ -127,14 +66,12 @@ def read_index(path: Path | str) -> Stored:
     with load_arrays(path, kind=_FORMAT, version=_VERSION) as (arrays, settings):
         if "steps" in settings:
             ids = json.loads(arrays["ids"].tobytes())
-            prefixes = [f"state{number}_" for number in range(len(settings["steps"]))]
-            states = tuple(
-                {name.removeprefix(each): arrays[name] for name in arrays if name.startswith(each)} for each in prefixes
-            )
+            states = read_states(arrays, len(settings["steps"]))
         else:
             ids, (settings["steps"], states) = arrays["ids"].tolist(), _steps_of_format_1(arrays, settings)
-        bank = _from_arrays("bank", arrays) if any(name.startswith("bank") for name in arrays) else None
-        return Stored(as_vectors(_from_arrays("gallery", arrays), "gallery"), bank, id_array(ids), states, settings)
+        gallery = as_vectors(from_arrays("gallery", arrays), "gallery")
+        bank = from_arrays("bank", arrays) if any(name.startswith("bank") for name in arrays) else None
+        return Stored(gallery, bank, id_array(ids), states, settings)
 
 
 # %% ../../nbs/api/index/storage.ipynb #ff589c83

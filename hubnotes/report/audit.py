@@ -6,12 +6,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from ..data.checks import Metric
+from ..data.trec import read_qrels
 from ..diagnosis.given import check_labelled_alike, given_items, with_relevant
 from ..diagnosis.procedure import SAMPLE_SIZE, diagnose
-from ..hubs.catalogue import REDUCTIONS
+from ..hubs.catalogue import BUILT_IN
 from ..index.core import as_gallery, as_queries
 from ..search.backend import Backend
 from .report import Report
@@ -36,7 +38,8 @@ def audit(
     subclasses: Any = None,
     query_subclasses: Any = None,
     relevant: Any = None,
-    reductions: Sequence[Any] = tuple(REDUCTIONS),
+    reductions: Sequence[Any] = tuple(BUILT_IN),
+    fit_on_relevant: bool = True,
     sample_size: int = SAMPLE_SIZE,
     max_queries: int | None = None,
     seed: int = 0,
@@ -74,10 +77,13 @@ def audit(
         Subclasses, which give the Identical Subclass Test.
     query_subclasses : array-like of shape (m,), optional
         Needed with `subclasses` and `queries`.
-    relevant : list or dict, optional
-        For each query one id or several, in order or by the query's id. They give recall and MRR.
-    reductions : list, default all twelve
-        The names, objects and chains to compare.
+    relevant : list, dict or path, optional
+        For each query one id, several, or `{id: grade}`; in order or by the query's id. Or a file of TREC or BEIR
+        qrels. They give nDCG, recall and MRR.
+    reductions : list, default all
+        The names, objects and chains to compare. The name "alignment" is tuned where quality can be measured.
+    fit_on_relevant : bool, default True
+        Whether the alignment may learn from the relevant pairs. Otherwise they only measure.
     sample_size : int, default 4000
         The most queries to compare the fixes on.
     max_queries : int, optional
@@ -94,9 +100,10 @@ def audit(
     Returns
     -------
     Report
-        The verdict, the hubs, the comparison and the recommendation.
+        The verdict and the `hubs`, the `summary` of the fixes, the `fix` with its `gain`, and the `cleanup`.
     """
-    backend, asking = Backend(device, approximate, scheduler), None
+    backend, asking, notes = Backend(device, approximate, scheduler), None, list[str]()
+    relevant = read_qrels(relevant) if isinstance(relevant, str | Path) else relevant
     searched = given_items(
         as_gallery(gallery, metric), "gallery", items=items, ids=ids, labels=labels, subclasses=subclasses
     )
@@ -106,11 +113,11 @@ def audit(
             as_queries(queries, "queries", searched.vectors, metric, allow_empty=False), "queries", **of_queries
         )
         check_labelled_alike(searched, asking)
-        asking = asking if relevant is None else with_relevant(asking, relevant, searched)
+        asking = asking if relevant is None else with_relevant(asking, relevant, searched, notes)
     elif unused := [name for name, value in of_queries.items() if value is not None]:
         raise ValueError(f"query_{unused[0]} has no use without queries. Pass them, or leave it out.")
     elif relevant is not None:
-        searched = with_relevant(searched, relevant, searched)
+        searched = with_relevant(searched, relevant, searched, notes)
     found = diagnose(
         searched,
         asking,
@@ -118,6 +125,9 @@ def audit(
         metric=metric,
         backend=backend,
         reductions=reductions,
+        fit_on_relevant=fit_on_relevant,
+        match_ids=ids is not None and query_ids is not None,
+        notes=notes,
         sample_size=sample_size,
         max_queries=max_queries,
         seed=seed,

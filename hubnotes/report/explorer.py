@@ -16,31 +16,72 @@ from ..diagnosis.candidates import Candidate
 from ..diagnosis.result import Diagnosis
 from ..hubs.measures import hubness
 from ..hubs.space import sample_rows
-from .page import TEMPLATES, cards
+from .page import TEMPLATES, cards, neighbor_cards
 
 # %% auto #0
 __all__ = ["Explorer"]
 
-# %% ../../nbs/api/report/explorer.ipynb #1a4ad024
-_ITEMS_OFFERED, _QUERIES_SHOWN = 50, 10
+# %% ../../nbs/api/report/explorer.ipynb #f99a61dd
+_ITEMS_OFFERED, _QUERIES_OFFERED, _QUERIES_SHOWN, _LARGEST_K, _NAME_LENGTH = 50, 5000, 10, 100, 80
 
 
-class Explorer:
-    """The controls `metric`, `reduction`, `k`, `hub` and `query`, and the view that follows them."""
+class _Controls:
+    """The widgets, whose options follow one another."""
 
     def __init__(self, report: Diagnosis) -> None:
-        self.report, self._output, self._busy = report, None, False
-        metrics = list(dict.fromkeys(name_of(fix.metric) for fix in report.tried))
-        self.metric = ipywidgets.Dropdown(description="metric", options=metrics)
-        self.reduction = ipywidgets.Dropdown(description="reduction")
-        self.k = ipywidgets.IntSlider(description="k", value=report.neighbors.k, min=1, max=report.neighbors.k)
-        self.hub = ipywidgets.Dropdown(description="hub")
-        query_ids = report.queries.ids[report.judged]
-        self.query = ipywidgets.Dropdown(
-            description="query", options=[(str(each), place) for place, each in enumerate(query_ids)]
+        self.report, queries, k = report, report.trial.queries, report.neighbors.k
+        self._counted = sample_rows(len(queries), _QUERIES_OFFERED)
+        self._query_names = [str(each) for each in queries.ids.tolist()]
+        if queries.has_texts:
+            self._query_names = [
+                f"{name}: {text}" for name, text in zip(self._query_names, queries.own_contents(), strict=True)
+            ]
+        self.metric = ipywidgets.Dropdown(
+            description="metric", options=list(dict.fromkeys(name_of(fix.metric) for fix in report.tried))
         )
+        self.reduction, self.hub, self.query = (
+            ipywidgets.Dropdown(description=name) for name in ("reduction", "hub", "query")
+        )
+        self.k = ipywidgets.IntSlider(
+            k, 1, max(k, min(_LARGEST_K, len(report.gallery) - 1)), description="k", continuous_update=False
+        )
+        self.find = ipywidgets.Text(description="find", placeholder="a query's id or text")
+
+    def _offer_fixes(self) -> None:
+        fixes = [fix for fix in self.report.tried if name_of(fix.metric) == self.metric.value]
+        self.reduction.options = [(str(fix).partition(" + ")[2] or "none", fix) for fix in fixes]
+        self.reduction.index = 0
+
+    def _offer_hubs(self) -> None:
+        self._found = self.report.trial.search(self.report.index(self.reduction.value), self._counted, k=self.k.value)
+        self._measured, chosen = hubness(self._found), self.hub.value
+        counts, ids = self._measured.counts, self.report.gallery.ids
+        top = [int(place) for place in np.argsort(-counts, kind="stable")[:_ITEMS_OFFERED] if counts[place]]
+        chosen = top[0] if chosen is None else chosen
+        self.hub.options = [
+            (f"{ids[place]}: {counts[place]:,} queries", place) for place in dict.fromkeys([*top, chosen])
+        ]
+        self.hub.value = chosen
+
+    def _offer_queries(self) -> None:
+        sought = self.find.value.casefold()
+        if places := [place for place, name in enumerate(self._query_names) if sought in name.casefold()]:
+            self.query.options = [
+                (self._query_names[place][:_NAME_LENGTH], place) for place in places[:_QUERIES_OFFERED]
+            ]
+            self.query.index = 0
+
+
+# %% ../../nbs/api/report/explorer.ipynb #1a4ad024
+class Explorer(_Controls):
+    """The controls `metric`, `reduction`, `k`, `hub`, `find` and `query`, and the view that follows them."""
+
+    def __init__(self, report: Diagnosis) -> None:
+        super().__init__(report)
+        self._outputs, self._busy = list[Any](), False
+        self._offer_queries()
         self._refresh(self.metric)
-        for control in (self.metric, self.reduction, self.k, self.hub, self.query):
+        for control in (self.metric, self.reduction, self.k, self.hub, self.find, self.query):
             control.observe(lambda change: self._refresh(change.owner), "value")
 
     def _refresh(self, changed: Any) -> None:
@@ -49,49 +90,39 @@ class Explorer:
         self._busy = True
         try:
             if changed is self.metric:
-                fixes = [fix for fix in self.report.tried if name_of(fix.metric) == self.metric.value]
-                self.reduction.options = [(str(fix).partition(" + ")[2] or "none", fix) for fix in fixes]
-                self.reduction.index = 0
+                self._offer_fixes()
             if changed in (self.metric, self.reduction, self.k):
-                self._found = self.report.tried[self.reduction.value].nearest(self.k.value)
-                self._measured = hubness(self._found)
-                counts, gallery = self._measured.counts, self.report.gallery
-                top = [int(place) for place in np.argsort(-counts, kind="stable")[:_ITEMS_OFFERED] if counts[place]]
-                self.hub.options = [(f"{gallery.ids[place]}: {counts[place]:,} queries", place) for place in top]
-                self.hub.index = 0
+                self._offer_hubs()
+            if changed is self.find:
+                self._offer_queries()
         finally:
             self._busy = False
-        if self._output is not None:
-            self._output.update(HTML(self.view()))
+        for output in self._outputs:
+            output.update(HTML(self.view()))
 
-    def _gallery_cards(self, places: Any) -> list[dict[str, Any]]:
-        return cards(self.report.gallery, self.report.gallery.table(np.asarray(places)))
-
-    def _query_cards(self, judged: Any) -> list[dict[str, Any]]:
-        return cards(self.report.queries, self.report.queries.table(self.report.judged[judged]))
+    def neighbors(self, fix: Candidate) -> Any:
+        """The places of the chosen query's neighbours under a fix."""
+        asked = np.array([self.query.value])
+        return self.report.trial.search(self.report.index(fix), asked, k=self.k.value, ties="first").indices[0]
 
     def view(self) -> str:
         """The present view, as HTML. While no fix is chosen, "after the fix" shows the recommended one."""
-        report, present = self.report, Candidate(self.report.metric)
+        report, present, queries = self.report, Candidate(self.report.metric), self.report.trial.queries
         compared = (report.recommendation or present) if self.reduction.value == present else self.reduction.value
-        captured = np.flatnonzero((self._found.indices == self.hub.value).any(axis=1))
+        captured = self._counted[(self._found.indices == self.hub.value).any(axis=1)]
         return TEMPLATES.get_template("explorer.html.jinja").render(
             fix=self.reduction.value,
             measured=self._measured,
-            hub=self._gallery_cards([self.hub.value])[0],
+            hub=cards(report.gallery, report.gallery.table(np.array([self.hub.value])))[0],
             n_captured=len(captured),
-            captured=self._query_cards(captured[sample_rows(len(captured), _QUERIES_SHOWN)]),
-            query=self._query_cards([self.query.value])[0],
+            captured=cards(queries, queries.table(captured[sample_rows(len(captured), _QUERIES_SHOWN)])),
+            query=cards(queries, queries.table(np.array([self.query.value])))[0],
             neighbors={
-                fix: self._gallery_cards(report.tried[fix].indices[self.query.value, : self.k.value])
-                for fix in (present, compared)
+                fix: neighbor_cards(report, self.query.value, self.neighbors(fix)) for fix in (present, compared)
             },
         )
 
     def _ipython_display_(self) -> None:
-        display(
-            ipywidgets.VBox(
-                [ipywidgets.HBox([self.metric, self.reduction, self.k]), ipywidgets.HBox([self.hub, self.query])]
-            )
-        )
-        self._output = display(HTML(self.view()), display_id=True)
+        rows = [self.metric, self.reduction, self.k], [self.hub, self.find, self.query]
+        display(ipywidgets.VBox([ipywidgets.HBox(row) for row in rows]))
+        self._outputs.append(display(HTML(self.view()), display_id=True))

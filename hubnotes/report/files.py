@@ -11,104 +11,91 @@ from typing import Any
 
 import numpy as np
 
-from ..data.checks import METRICS, check_choice, check_metric, some_of
+from ..data.checks import METRICS, check_choice, check_metric
 from ..data.items import Items
-from ..data.reader import USUAL_NAMES, Source, label_key, read_items
+from ..data.reader import USUAL_NAMES, Source, read_items
 from ..data.tables import Reading
+from ..data.trec import beir_files, read_qrels
+from ..data.vector_files import write_vectors
 from ..diagnosis.given import with_relevant
 from ..diagnosis.procedure import diagnose
-from ..index.core import as_gallery, as_queries
+from ..index.core import as_gallery
+from ..runtime.files import atomic_path, check_output
 from ..search.backend import Backend
 from .report import Report
+from .sources import embed_source, matched, refuse_unused
 
 # %% auto #0
 __all__ = ["audit_files"]
 
 
-# %% ../../nbs/api/report/files.ipynb #9c53a0be
-def _holds_texts(source: Source) -> bool:
-    return source.items.vectors is None and isinstance(source.items.contents[0], str)
-
-
-def _embed(source: Source, role: str, model: str | None, prefix: str | None, device: str | None) -> None:
-    from hubnotes.encoders.embedding import embed
-
-    contents = source.items.own_contents()
-    if _holds_texts(source):
-        from hubnotes.encoders.pretrained import PretrainedEncoder
-
-        encoder = PretrainedEncoder(str(model), role=role, prefix=prefix)
-        vectors, source.metric, used = embed(encoder, contents, device=device), encoder.metric, encoder.describe()
-    else:
-        from hubnotes.encoders.pictures import embed_pictures
-
-        vectors, used = embed_pictures(model, contents, device), model or "ResNet-18"
-    source.items = replace(source.items, vectors=vectors)
-    source.notes.append(f"embedded by {used}")
-
-
-def _refuse_unused(sources: dict[str, Source], model: str | None, prefixes: dict[str, str | None]) -> None:
-    if model and all(source.items.vectors is not None for source in sources.values()):
-        raise ValueError(f"{sources['document'].path} already holds vectors, so there is nothing for --model to embed.")
-    for role, prefix in prefixes.items():
-        embeds_texts = role in sources and _holds_texts(sources[role])
-        if prefix is not None and not embeds_texts:
-            raise ValueError(f"--{role}-prefix has no use, since no {role} texts are embedded. Leave it out.")
-        if embeds_texts and not model:
-            raise ValueError(f"{sources[role].path} holds texts. Name a model to embed them with --model.")
-
-
-# %% ../../nbs/api/report/files.ipynb #89646d28
-def _matched_labels(gallery: Source, queries: Source, field: str) -> dict[str, Any]:
-    """The field for each side. Labels that only one side has measure nothing, and are set aside."""
-    ours, theirs = (getattr(source.items, field) for source in (gallery, queries))
-    if ours is None or theirs is None:
-        if ours is not None or theirs is not None:
-            (gallery if theirs is None else queries).notes.append(f"{field} not used, since the other file has none")
-        return {"gallery": None, "queries": None}
-    ours, theirs = ours.astype(str).tolist(), theirs.astype(str).tolist()
-    spelling = {label_key(label): label for label in sorted(set(ours))} | {label: label for label in ours}
-    usual = {label: spelling.get(label, spelling.get(label_key(label), label)) for label in sorted(set(theirs))}
-    if merged := [f"{label!r} as {kept!r}" for label, kept in usual.items() if label != kept]:
-        queries.notes.append(f"read the {some_of(merged, 'label')}")
-    return {"gallery": np.array(ours), "queries": np.array([usual[label] for label in theirs])}
-
-
-def _matched(gallery: Source, queries: Source, metric: str | None) -> tuple[Items, Items]:
-    vectors = as_queries(queries.items.vectors, str(queries.path), gallery.items.vectors, metric, allow_empty=False)
-    ours, theirs = gallery.used.get("vector", []), queries.used.get("vector", [])
-    if len(ours) > 1 and set(ours) == set(theirs):
-        vectors = vectors[:, [theirs.index(name) for name in ours]]
-    labels, subclasses = (_matched_labels(gallery, queries, field) for field in ("labels", "subclasses"))
-    return (
-        replace(gallery.items, labels=labels["gallery"], subclasses=subclasses["gallery"]),
-        replace(queries.items, vectors=vectors, labels=labels["queries"], subclasses=subclasses["queries"]),
-    )
-
-
-# %% ../../nbs/api/report/files.ipynb #804d8b35
-def _read(file: Path | str, queries: Path | str | None, reading: Reading, embeds: bool) -> dict[str, Source]:
+# %% ../../nbs/api/report/files.ipynb #e00658cf
+def _read(
+    file: Path, queries: Path | None, reading: Reading, *, embeds: bool, judged: bool, with_title: bool
+) -> dict[str, Source]:
     named, roles = list(reading.columns), [role for role in USUAL_NAMES if role != "vector" or not embeds]
     if embeds and "vector" in named:
         raise ValueError("--vector-column has no use with --model, which embeds the texts. Leave one out.")
+    if judged and "relevant" in named:
+        raise ValueError("--relevant-column has no use with a file of qrels. Leave one out.")
+    roles = [role for role in roles if role != "relevant" or not judged]
     if not queries:
-        return {"document": read_items(file, reading, roles=roles, needed=named)}
+        return {"document": read_items(file, reading, roles=roles, needed=named, unique_ids=judged)}
     # Relevant items are listed beside the queries, and real queries often come without ids or texts.
-    asking = read_items(queries, reading, roles=roles, needed=[role for role in named if role not in ("id", "text")])
-    roles.remove("relevant")
-    gallery = read_items(file, reading, roles=roles, needed=named, unique_ids=asking.items.relevant is not None)
-    return {"document": gallery, "query": asking}
+    asking = read_items(
+        queries, reading, roles=roles, needed=[role for role in named if role not in ("id", "text")], unique_ids=judged
+    )
+    roles, named = ([role for role in each if role != "relevant"] for each in (roles, named))
+    unique_ids = judged or asking.items.relevant is not None
+    return {
+        "document": read_items(file, reading, roles=roles, needed=named, unique_ids=unique_ids, with_title=with_title),
+        "query": asking,
+    }
+
+
+def _keep_split(queries: Source, relevant: dict[str, Any], qrels: Path) -> None:
+    other = np.array([str(each) not in relevant for each in queries.items.ids.tolist()])
+    if other.any() and not other.all():
+        queries.items = queries.items.leave_out(other, "another split")
+        queries.notes.append(f"left out the {other.sum():,} that {qrels.name} does not judge")
+
+
+def _metric(sources: dict[str, Source], asked: str | None, model: str | None) -> tuple[str | None, str]:
+    """The metric, unless it is the default, and the statement of it."""
+    declared = next((source.metric for source in sources.values() if source.metric), None)
+    if asked is None and declared not in (None, *METRICS):
+        raise ValueError(
+            f"{model or sources['document'].path} is meant for the metric {declared}, which hubnotes lacks. --metric "
+            "takes another."
+        )
+    why = "as asked" if asked else "the model's or index's own" if declared else "the default"
+    return asked or declared, f"Metric: {asked or declared or 'cosine'}, {why}."
+
+
+def _judged(gallery: Items, queries: Items | None, relevant: Any, notes: list[str]) -> tuple[Items, Items | None]:
+    asking = gallery if queries is None else queries
+    if (relevant := asking.relevant if relevant is None else relevant) is not None:
+        asking = with_relevant(asking, relevant, gallery, notes)
+    return (asking, None) if queries is None else (gallery, asking)
+
+
+# %% ../../nbs/api/report/files.ipynb #b7574ba4
+_VECTOR_FILES = {"document": "gallery.parquet", "query": "queries.parquet"}
 
 
 def audit_files(
     file: Path | str,
     queries: Path | str | None = None,
     *,
+    qrels: Path | str | None = None,
+    split: str | None = None,
     metric: str | None = None,
     k: int = 10,
     model: str | None = None,
     query_prefix: str | None = None,
     document_prefix: str | None = None,
+    no_cache: bool = False,
+    save_vectors: Path | str | None = None,
     max_queries: int | None = None,
     device: str | None = None,
     approximate: bool | float = False,
@@ -118,36 +105,71 @@ def audit_files(
     sheet: str | None = None,
     **columns: str | None,
 ) -> Report:
-    """Audit a file. `columns` are `vector_column`, `id_column`, `text_column`, `label_column` and so on."""
+    """`hubnotes audit`, with each option as a keyword. `columns` are `vector_column`, `id_column` and so on."""
     named = {
         check_choice(name.removesuffix("_column"), "kind of column", USUAL_NAMES): str(column)
         for name, column in columns.items()
         if column is not None
     }
-    backend = Backend(device, approximate, scheduler)
+    backend, beir = Backend(device, approximate, scheduler), beir_files(Path(file).expanduser(), split)
     check_metric(metric or "cosine")  # a bad setting fails before the files are read
-    sources = _read(file, queries, Reading(named, encoding, no_header, sheet), embeds=bool(model))
-    _refuse_unused(sources, model, prefixes := {"document": document_prefix, "query": query_prefix})
+    if split and not beir:
+        raise ValueError(f"--split has no use, since {file} is no BEIR folder. Leave it out.")
+    file, queries, qrels = (beir[0], queries or beir[1], qrels or beir[2]) if beir else (file, queries, qrels)
+    for name in _VECTOR_FILES.values() if save_vectors else ():
+        check_output(Path(str(save_vectors), name), [file, queries, qrels])
+
+    relevant, reading = (
+        read_qrels(qrels, encoding=encoding) if qrels else None,
+        Reading(named, encoding, no_header, sheet),
+    )
+    sources = _read(
+        Path(file),
+        Path(queries) if queries else None,
+        reading,
+        embeds=bool(model),
+        judged=bool(qrels),
+        with_title=bool(beir),
+    )
+    if beir and relevant:
+        _keep_split(sources["query"], relevant, Path(str(qrels)))
+    refuse_unused(sources, model, prefixes := {"document": document_prefix, "query": query_prefix})
+    _judged(
+        sources["document"].items, sources["query"].items if queries else None, relevant, []
+    )  # before the long part
     for role, source in sources.items():
         source.require_labels()
         if source.items.vectors is None:
-            _embed(source, role, model, prefixes[role], None if scheduler else device)
-    declared = next((source.metric for source in sources.values() if source.metric), None)
-    if metric is None and declared not in (None, *METRICS):
-        raise ValueError(
-            f"{model or file} is meant for the metric {declared}, which hubnotes lacks. --metric takes another."
-        )
+            embed_source(source, role, model, prefixes[role], None if scheduler else device, not no_cache)
+        if save_vectors:
+            with atomic_path(Path(save_vectors, _VECTOR_FILES[role])) as scratch:
+                write_vectors(scratch, source.items)
+
+    metric, metric_line = _metric(sources, metric, model)
     gallery, asking = (
-        _matched(sources["document"], sources["query"], metric) if queries else (sources["document"].items, None)
+        matched(sources["document"], sources["query"], metric) if queries else (sources["document"].items, None)
     )
-    if asking is not None and asking.relevant is not None:
-        asking = with_relevant(asking, asking.relevant, gallery)
-    elif gallery.relevant is not None:
-        gallery = with_relevant(gallery, gallery.relevant, gallery)
-    why = "as asked" if metric else "the model's or index's own" if declared else "the default"
-    read = [*map(str, sources.values()), f"Metric: {metric or declared or 'cosine'}, {why}."]
+    gallery, asking = _judged(gallery, asking, relevant, notes := list[str]())
+    qrels_line = (
+        [f"Read {qrels}: {sum(map(len, relevant.values())):,} judgements of {len(relevant):,} queries."]
+        if relevant
+        else []
+    )
     as_gallery(gallery.vectors, metric, str(file))
     found = diagnose(
-        gallery, asking, k=k, metric=metric or declared, backend=backend, max_queries=max_queries, read=read
+        gallery,
+        asking,
+        k=k,
+        metric=metric,
+        backend=backend,
+        match_ids=all("id" in source.used or source.path.is_dir() for source in sources.values()),
+        max_queries=max_queries,
+        read=[*map(str, sources.values()), *qrels_line, metric_line],
+        notes=notes,
     )
-    return Report(**vars(found))
+    embedding = (
+        {"model": model, "document_prefix": document_prefix, "query_prefix": query_prefix, "with_title": bool(beir)}
+        if model
+        else {}
+    )
+    return replace(Report(**vars(found)), embedding=embedding)

@@ -16,17 +16,16 @@ import pandas as pd
 from matplotlib.figure import Figure
 from PIL import Image
 
-from ..data.checks import PRECOMPUTED, name_of, to_numpy
+from ..data.checks import PRECOMPUTED, Array, name_of, to_numpy
 from ..data.images import as_images, stack_pictures
 from ..data.items import Items
-from ..diagnosis.decision import QUALITIES
 from ..diagnosis.result import Diagnosis
 from ..hubs.space import sample_rows
-from .plots import plot_counts, plot_counts_against, plot_fixes
+from .plots import GREY, plot_counts, plot_counts_against, plot_fixes
 from .wording import advice, findings, verdict
 
 # %% auto #0
-__all__ = ["TEMPLATES", "cards", "render"]
+__all__ = ["TEMPLATES", "cards", "neighbor_cards", "render"]
 
 # %% ../../nbs/api/report/page.ipynb #527fd26d
 _THUMBNAIL_SIDE = 96
@@ -80,11 +79,49 @@ def _cause_plots(report: Diagnosis) -> str:
 
 
 def _fix_plots(report: Diagnosis) -> str:
-    values = ["hub_share", *([name for name in QUALITIES if name in report.summary] or ["kept"])]
-    figure = Figure((min(10.5, 3 + 3.2 * len(values)), 0.19 * len(report.summary) + 0.9), layout="constrained")
-    for value, ax in zip(values, figure.subplots(1, len(values), sharey=True), strict=True):
-        plot_fixes(report.summary, value, chosen=str(report.recommendation), ax=ax)
+    figure = Figure((10.5, 0.19 * len(report.summary) + 0.9), layout="constrained")
+    hubs, quality = figure.subplots(1, 2, sharey=True)
+    plot_fixes(report.summary, "overlap", chosen=str(report.recommendation), ax=hubs).set_xlim(left=0)
+    if report.gain is None:
+        plot_fixes(report.summary, "kept", chosen=str(report.recommendation), ax=quality)
+    else:
+        points = report.summary.assign(
+            **{name: 100 * report.summary[name] for name in ("gain", "gain_low", "gain_high")}
+        )
+        plot_fixes(points, "gain", chosen=str(report.recommendation), ax=quality)
+        quality.hlines(np.arange(len(points)), points["gain_low"], points["gain_high"], color=GREY, linewidth=1)
+        quality.set_xlabel(f"gain in {report.gain.measure}, points, with 95% interval")
     return _png(figure)
+
+
+# %% ../../nbs/api/report/page.ipynb #dd88eaaf
+_LOOKED_AT, _EXAMPLES, _NEIGHBORS_SHOWN = 50, 3, 3
+
+
+def neighbor_cards(report: Diagnosis, query: int, places: Array) -> list[dict[str, Any]]:
+    """The cards of a query's neighbours, with their grades if it has judgements."""
+    table, judge = report.gallery.table(places), report.trial.judge
+    return cards(
+        report.gallery,
+        table.assign(grade=judge.grades(places[None], np.array([query]))[0]) if judge.has_grades else table,
+    )
+
+
+def _examples(report: Diagnosis) -> list[dict[str, Any]]:
+    if report.recommendation is None:
+        return []
+    trial, k = report.trial, min(_NEIGHBORS_SHOWN, report.neighbors.k)
+    places = sample_rows(len(report.asked), _LOOKED_AT)
+    asked, before = report.asked[places], report.neighbors.indices[places, :k]
+    after = trial.search(report.index(report.recommendation), asked, k=k, ties="first").indices
+    return [
+        {
+            "query": cards(trial.queries, trial.queries.table(asked[[row]]))[0],
+            "before": neighbor_cards(report, asked[row], before[row]),
+            "after": neighbor_cards(report, asked[row], after[row]),
+        }
+        for row in np.flatnonzero(before[:, 0] != after[:, 0])[:_EXAMPLES]
+    ]
 
 
 # %% ../../nbs/api/report/page.ipynb #8ab05cee
@@ -92,6 +129,7 @@ TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("hubnotes.report", ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
 _HUBS_SHOWN, _TEXTS_SHOWN, _OTHER_QUERIES_SHOWN = 10, 3, 8
+_NOT_IN_THE_TABLE = ("robin_hood", "antihub_share", "gain", "gain_low", "gain_high")
 
 
 def render(report: Diagnosis, *, standalone: bool) -> str:
@@ -115,8 +153,10 @@ def render(report: Diagnosis, *, standalone: bool) -> str:
         advice=advice(report),
         standalone=standalone,
         hubs=hubs,
+        examples=_examples(report),
+        cleanup=report.cleanup.head(_HUBS_SHOWN).to_dict("records"),
         cause_plots=_cause_plots(report),
         fix_plots=_fix_plots(report),
         fixes=report.summary.to_dict("records"),
-        columns=[name for name in report.summary.select_dtypes(float) if name != "robin_hood"],
+        columns=[name for name in report.summary.select_dtypes(float) if name not in _NOT_IN_THE_TABLE],
     )

@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from ..data.checks import name_of
+from ..data.safe_csv import to_safe_csv
+from ..data.trec import run_text
 from ..diagnosis.result import Diagnosis
 from ..hubs.catalogue import reduction_name
 from ..runtime.files import write_text
@@ -33,11 +35,14 @@ def _records(table: pd.DataFrame) -> Any:
     return json.loads(table.to_json(orient="records", double_precision=_DECIMALS, date_format="iso"))
 
 
+def _rounded(record: dict[str, Any]) -> dict[str, Any]:
+    floats = {name: value for name, value in record.items() if isinstance(value, float)}
+    return record | {name: None if pd.isna(value) else round(value, _DECIMALS) for name, value in floats.items()}
+
+
 def _as_json(found: Diagnosis) -> dict[str, Any]:
-    fix, hubs = (
-        found.recommendation,
-        _records(found.hubs.drop(columns="id")),
-    )  # pandas would overflow on a very large id
+    fix = found.recommendation
+    hubs = _records(found.hubs.drop(columns="id"))  # pandas would overflow on a very large id
     return {
         "format": "hubnotes audit",
         "version": 1,
@@ -45,7 +50,7 @@ def _as_json(found: Diagnosis) -> dict[str, Any]:
         "n_gallery": found.neighbors.n_gallery,
         "dimensions": found.gallery.vectors.shape[1],
         "read": found.read,
-        "hub_share": {name: round(value, _DECIMALS) for name, value in asdict(found.hub_share).items()},
+        "hub_share": _rounded(asdict(found.hub_share)),
         "severity": found.severity,
         "verdict": verdict(found),
         "findings": findings(found),
@@ -65,6 +70,9 @@ def _as_json(found: Diagnosis) -> dict[str, Any]:
         "n_judged": len(found.judged),
         "summary": _records(found.summary),
         "skipped": found.skipped,
+        "outcome": found.decision.outcome.value,
+        "gain": found.gain and _rounded(asdict(found.gain)),
+        "cleanup": [_rounded(row) for row in found.cleanup.to_dict("records")],
     }
 
 
@@ -112,7 +120,16 @@ class Report(Diagnosis):
         return Explorer(self)
 
     def save(self, path: Path | str) -> None:
-        """Write one self-contained HTML page, or JSON if `path` ends in .json."""
+        """Write one self-contained HTML page; JSON if `path` ends in .json, and the cleanup table if in .csv."""
         from hubnotes.report.page import render
 
-        write_text(path, self.to_json() if Path(path).suffix.lower() == ".json" else render(self, standalone=True))
+        if (suffix := Path(path).suffix.lower()) == ".csv":
+            return write_text(path, to_safe_csv(self.cleanup, for_excel=True))
+        write_text(path, self.to_json() if suffix == ".json" else render(self, standalone=True))
+
+    def save_run(self, path: Path | str, *, fixed: bool = False) -> None:
+        """Write a TREC run of the search as it is or, if `fixed`, of the recommended fix on its held-out queries."""
+        asked, found = self.asked, self.neighbors
+        if fixed and self.decision.recommendation:
+            asked, found = self.judged, self.tried[self.decision.recommendation]
+        write_text(path, run_text(self.trial.queries.ids[asked], self.gallery.ids[found.indices]))

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 
 from ..data.checks import PRECOMPUTED, name_of, some_of, squared_norms
 from ..data.items import ZERO_VECTOR
+from ..diagnosis.candidates import Candidate
 from ..diagnosis.causes import Cause
-from ..diagnosis.decision import QUALITIES
+from ..diagnosis.decision import MARGIN, Outcome
 from ..diagnosis.given import looks_like_distances
 from ..diagnosis.result import Diagnosis
 
 # %% auto #0
-__all__ = ["advice", "findings", "verdict"]
+__all__ = ["NAMES", "advice", "findings", "verdict"]
 
 
 # %% ../../nbs/api/report/wording.ipynb #b43748fd
@@ -76,6 +77,14 @@ def _about_hubs(found: Diagnosis) -> Iterator[str]:
             f"A retrieved hub has another label than its query {in_hubs / slots:.1%} of the time; "
             f"other items {elsewhere:.1%}."
         )
+    if len(found.hubs) and "relevant_count" in found.hubs:
+        slots = found.items.groupby("is_hub")[["relevant_count", "judged_count"]].sum()
+        if len(slots) == 2 and slots["judged_count"].all():
+            irrelevant = 1 - slots["relevant_count"] / slots["judged_count"]
+            yield (
+                f"A retrieved hub is not relevant {irrelevant[True]:.1%} of the time; other results "
+                f"{irrelevant[False]:.1%}."
+            )
 
 
 def _about_rows(found: Diagnosis) -> Iterator[str]:
@@ -84,7 +93,10 @@ def _about_rows(found: Diagnosis) -> Iterator[str]:
         yield f"{copies:,} gallery rows have exact copies; the largest group has {largest:,}."
     if found.metric == PRECOMPUTED:
         return
-    for name, side in {"gallery": found.gallery, **({} if found.own_queries else {"query": found.queries})}.items():
+    for name, side in {
+        "gallery": found.gallery,
+        **({} if found.trial.own_queries else {"query": found.queries}),
+    }.items():
         if len(zeros := side.left_out.get(ZERO_VECTOR, side.ids[squared_norms(side.vectors) == 0])):
             remedy = (
                 " They have no cosine and were left out: drop them before you search."
@@ -117,35 +129,108 @@ def _about_search(found: Diagnosis) -> Iterator[str]:
         )
     if (neighbors.recall or 1) < 1:
         yield f"The search was approximate, with a measured recall of {neighbors.recall:.1%}. Its misses may add hubs."
-    if found.own_queries:
+    if (selves := found.trial.queries.selves) is not None:
+        yield (
+            f"{_queries(int((selves >= 0).sum()))} are also in the gallery under the same id, and do not retrieve "
+            "themselves."
+        )
+    if found.trial.own_queries:
         yield "The gallery served as its own queries. Real queries may find other hubs: pass a sample of them."
 
 
 def findings(found: Diagnosis) -> list[str]:
     """The likely causes, the cost, and anything else to know."""
-    return [*_about_hubs(found), *_about_rows(found), *_about_search(found)]
+    return [*_about_hubs(found), *_about_rows(found), *found.notes, *_about_search(found)]
 
 
-# %% ../../nbs/api/report/wording.ipynb #3750f25e
-_NAMES = {"accuracy": "accuracy", "ist": "IST", "recall": "recall", "mrr": "MRR"}
+# %% ../../nbs/api/report/wording.ipynb #e1b9284d
+NAMES = {"ndcg": "nDCG", "accuracy": "accuracy", "explained": "the share explained by their own subclass"}
+_WORTH_MERGING = 0.01  # of the slots
+
+
+def _cleanup_advice(found: Diagnosis) -> str:
+    table, gain = found.cleanup, found.clutter.gain
+    helps = gain is not None and gain.low > 0
+    deleted, merged = (table[(table["action"] == each) & table["remove"].astype(bool)] for each in ("delete", "merge"))
+    said = []
+    if helps and len(deleted):
+        ids = [each for some in deleted["remove"] for each in some]
+        said.append(
+            f"Delete what is never relevant, yet takes {deleted['slot_share'].sum():.1%} of the slots: the "
+            f"{some_of(ids, 'id')}."
+        )
+    if (
+        len(merged)
+        and (helps or merged["slot_share"].sum() >= _WORTH_MERGING)
+        and (gain is None or gain.estimate > -MARGIN)
+    ):
+        groups = f"{len(merged):,} group{'s' if len(merged) > 1 else ''}"
+        said.append(
+            f"Merge the copies and near-copies that take {merged['slot_share'].sum():.1%} of the slots, in {groups}."
+        )
+    if said and gain is not None:
+        said.append(f"On held-out queries that changes {NAMES[gain.measure]} by {gain}.")
+    return " ".join([*said, "The cleanup table lists the rows; audit again without them."]) if said else ""
+
+
+def _effect_on_hubs(found: Diagnosis, fix: Candidate) -> str:
+    before, after = found.summary.iloc[0], found.summary.set_index("fix").loc[str(fix)]
+    return (
+        f"takes the overlap of two queries' neighbours from {before['overlap']:.1f} to {after['overlap']:.1f} times "
+        "chance, "
+        f"and keeps {after['kept']:.0%} of the neighbours"
+    )
+
+
+# %% ../../nbs/api/report/wording.ipynb #e207d34a
+def _unmeasured_advice(found: Diagnosis) -> str:
+    decision = found.decision
+    if decision.recommendation:
+        said = (
+            f"Use {decision.recommendation}, which did no real harm on any recorded task. "
+            f"It {_effect_on_hubs(found, decision.recommendation)}."
+        )
+    elif decision.fewest_hubs:
+        said = (
+            f"No change is recommended. {decision.fewest_hubs} {_effect_on_hubs(found, decision.fewest_hubs)}, but on "
+            "recorded "
+            "tasks such fixes have also cost several points."
+        )
+    else:
+        said = "No change is recommended."
+    if found.trial.own_queries:
+        cheapest = (
+            "give labels, or embed a few hundred titles or first sentences as queries, each with its own document as "
+            "relevant"
+        )
+    else:
+        cheapest = "give one relevant item for each of a few hundred queries, such as the result that was clicked"
+    return f"Quality was not measured. {said} To measure it, {cheapest}."
+
+
+def _measured_advice(found: Diagnosis) -> str:
+    decision, count = found.decision, _queries(int(found.trial.judge.counted[found.judged].sum()), "judged ")
+    if decision.recommendation:
+        gains = " and ".join(f"{NAMES[name]} by {gain}" for name, gain in decision.gains.items())
+        return (
+            f"Use {decision.recommendation}. On new queries, expect it to change {gains}. That is measured on {count}, "
+            f"each held out of the fitting and the choice. It {_effect_on_hubs(found, decision.recommendation)}."
+        )
+    if decision.outcome == Outcome.CANNOT_TELL:
+        return (
+            f"Cannot tell from {count} whether a fix helps: no gain stands out from the noise. Four times as many "
+            "would halve it."
+        )
+    return (
+        f"No change of the search is recommended: on {count}, nothing helps enough to be told from noise, or could "
+        "bring two points."
+    )
 
 
 def advice(found: Diagnosis) -> str:
-    """The recommendation and its measured effect, or why there is none."""
-    qualities, held_out = (
-        [name for name in QUALITIES if name in found.summary],
-        _queries(len(found.judged), "held-out "),
-    )
-    if found.recommendation is None:
-        condition = " without lowering quality" if qualities else ""
-        return f"No change is recommended: on {held_out}, nothing helps beyond noise{condition}."
-    before, after = found.summary.iloc[0], found.summary[found.summary["recommended"]].iloc[0]
-    changes = [f"{_NAMES[name]} from {before[name]:.3f} to {after[name]:.3f}" for name in qualities]
-    changes.append(
-        f"the overlap of two queries' neighbours from {before['overlap']:.1f} to {after['overlap']:.1f} times chance"
-    )
-    blind = "" if qualities else " Quality was not measured: give labels or relevant items to check the new neighbours."
-    return (
-        f"Use {found.recommendation}. On {held_out} it takes {', '.join(changes)}, "
-        f"and keeps {after['kept']:.0%} of the neighbours.{blind}"
-    )
+    """What to do and what it will bring, or why there is nothing."""
+    cleanup, gain = _cleanup_advice(found), found.clutter.gain
+    if found.gain is None:
+        return f"{_unmeasured_advice(found)} {cleanup}".strip()
+    cleanup_first = gain is not None and gain.estimate >= found.gain.low
+    return " ".join([cleanup, _measured_advice(found)][:: 1 if cleanup_first else -1]).strip()

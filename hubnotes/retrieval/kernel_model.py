@@ -123,7 +123,9 @@ class KernelModel:
             "vocabulary": vocabulary,
             "idf": self.counter.idf_,
         }
-        return arrays | vars(self.reader) | {f"state_{name}": array for name, array in self.index.fix.last[1].items()}
+        return (
+            arrays | vars(self.reader) | {f"state_{name}": array for name, array in self.index.fitted.last[1].items()}
+        )
 
     def restore(self, arrays: dict[str, Array]) -> None:
         """Take over what `arrays` gave."""
