@@ -14,6 +14,14 @@ import hubnotes as hn
 from hubnotes.hubs.catalogue import REDUCTIONS
 
 
+def judged_queries(gallery):
+    """Up to 4,000 queries, each a document with a shared shift and uneven noise, so that the tuned fix is chosen."""
+    rng = np.random.default_rng(0)
+    wanted = rng.choice(len(gallery), min(4000, len(gallery) // 2), replace=False)
+    noise = (0.5 + rng.normal(size=(len(wanted), gallery.shape[1]))) * rng.lognormal(0, 0.8, gallery.shape[1])
+    return {"vectors": (gallery[wanted] + 2 * gallery.std() * noise).astype(np.float32), "relevant": wanted}
+
+
 def audits(folder):
     hn.audit(embeddings(12_000), reductions=["csls"])  # compiles, once for each installation
     for count in (2000, 100_000):
@@ -26,6 +34,16 @@ def audits(folder):
         peer, _ = in_new_process(sys.executable, "-c", search, path)
         row = {"vectors": count, "interface": "command", "seconds": seconds, "peak MB": memory}
         yield row | {"faiss leave-one-out seconds": peer}
+        np.savez(asking := folder / "queries.npz", **judged_queries(np.load(path)))
+        seconds, memory = in_new_process(
+            command, "audit", path, "--queries", asking, "--out", folder / "page.html", "--save-fix", folder / "fix.npz"
+        )
+        yield row | {
+            "interface": "command, with judged queries",
+            "seconds": seconds,
+            "peak MB": memory,
+            "faiss leave-one-out seconds": peer,
+        }
         if count == 2000:
             in_python = "import hubnotes, numpy, sys; hubnotes.audit(numpy.load(sys.argv[1]))"
             for interface, words in {

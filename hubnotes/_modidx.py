@@ -368,6 +368,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'hubnotes/diagnosis/procedure.py'),
                                               'hubnotes.diagnosis.procedure._searchable': ( 'api/diagnosis/procedure.html#_searchable',
                                                                                             'hubnotes/diagnosis/procedure.py'),
+                                              'hubnotes.diagnosis.procedure._too_slow': ( 'api/diagnosis/procedure.html#_too_slow',
+                                                                                          'hubnotes/diagnosis/procedure.py'),
                                               'hubnotes.diagnosis.procedure._try_fixes': ( 'api/diagnosis/procedure.html#_try_fixes',
                                                                                            'hubnotes/diagnosis/procedure.py'),
                                               'hubnotes.diagnosis.procedure.diagnose': ( 'api/diagnosis/procedure.html#diagnose',

@@ -1,3 +1,9 @@
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
 import pytest
 from huggingface_hub import hf_hub_download
 from hypothesis import settings
@@ -35,3 +41,34 @@ def real_data(monkeypatch):
         return REAL_DATA / relative
 
     return find
+
+
+@pytest.fixture(scope="module")
+def psql():
+    """A PostgreSQL server that listens only on a socket in its own folder. INITDB may name one that has pgvector."""
+    initdb = (
+        os.environ.get("INITDB")
+        or shutil.which("initdb")
+        or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
+    )
+    if not initdb:
+        pytest.skip("needs PostgreSQL")
+    user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root
+    with tempfile.TemporaryDirectory() as folder:
+        if user:
+            shutil.chown(folder, user)
+
+        def run(program, *arguments, given=None):
+            command = [Path(initdb).resolve().with_name(program), *arguments]
+            return subprocess.run(
+                command, input=given, user=user, cwd=folder, check=True, stdout=subprocess.PIPE
+            ).stdout
+
+        run("initdb", "-D", "data", "-E", "UTF8", "--no-locale", "--no-sync")
+        run("pg_ctl", "-D", "data", "-l", "log", "-o", f"-h '' -k {folder}", "start")
+        try:
+            yield lambda statements: run(
+                "psql", "-h", folder, "-d", "postgres", "-Atq", "-v", "ON_ERROR_STOP=1", given=statements.encode()
+            )
+        finally:
+            run("pg_ctl", "-D", "data", "-m", "immediate", "stop")

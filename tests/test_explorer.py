@@ -20,10 +20,25 @@ def test_the_view_follows_the_controls():
     explorer = hn.audit(gallery, queries, metric="dot", items=items, reductions=["nicdm"]).explore()
     assert explorer.hub.value == 7 and "&lt;item 7&gt;" in explorer.view()
     explorer.metric.value, explorer.reduction.label, explorer.k.value, explorer.query.label = "cosine", "nicdm", 2, "5"
+    assert explorer.hub.value == 7
+    explorer.hub.index = 0
     expected = hn.knn(gallery, queries, k=3, reduction="nicdm")
     assert explorer.hub.value == hn.hubness(expected, k=2).counts.argmax()
     after = explorer.view().partition("after the fix: cosine + nicdm")[2]
     assert [f"&lt;item {row}&gt;" in after for row in expected.indices[5]] == [True, True, False]
+
+
+def test_every_fix_shows_the_neighbours_of_knn_for_any_query_and_k():
+    gallery, queries = np.random.default_rng(0).normal(0.3, size=(2, 220, 12))
+    report = hn.audit(gallery, queries, k=3, query_items=[f"Question {n}." for n in range(220)])
+    explorer = report.explore()
+    assert len(explorer.query.options) == 220
+    explorer.k.value, explorer.find.value = 12, "question 219."
+    for fix in report.tried:
+        expected = hn.knn(
+            gallery, queries, k=12, metric=fix.metric, reduction=fix.reduction, bank=queries if fix.query_bank else None
+        )
+        assert explorer.neighbors(fix).tolist() == expected.indices[219].tolist(), fix
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")

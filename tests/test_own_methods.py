@@ -259,7 +259,7 @@ def test_an_audit_of_distances_equals_that_of_their_vectors(tmp_path, capsys):
     printed, expected = json.loads(capsys.readouterr().out), hn.audit(cloud, metric="euclidean", reductions=["nicdm"])
     assert [hub["id"] for hub in printed["hubs"]] == expected.hubs["id"].tolist() and not printed["skipped"]
     summary = pd.DataFrame(printed["summary"]).set_index("fix")
-    assert len(summary) == 8 and printed["recommendation"]["metric"] == "precomputed"
+    assert len(summary) == 8 and (summary["effect"] == "reduces hubs").any()
     assert summary["kept"]["precomputed + nicdm"] == pytest.approx(
         expected.summary.set_index("fix")["kept"]["euclidean + nicdm"]
     )
@@ -272,7 +272,7 @@ def test_an_audit_compares_objects_and_chains_and_its_line_of_code_runs(metric):
     assert {"Mine(alpha=0.7, mode='mean', n=10)", "centering+nnn(k=7)", "nicdm(k=7)"} <= set(
         report.summary["reduction"]
     )
-    assert report.explore().view() and report._repr_html_() and json.loads(report.to_json())["recommendation"]
+    assert report.explore().view() and report._repr_html_() and json.loads(report.to_json())["summary"]
     for fix in report.tried:
         exec(fix.code, names := {"hn": hn, "gallery": gallery, "Mine": Mine, "inner": np.inner})
         assert (

@@ -61,11 +61,11 @@ def public_callables():
         value = getattr(hn, name)
         if not (
             inspect.isclass(value)
-            and issubclass(value, Exception | hn.Hubness | hn.Encoder)
+            and issubclass(value, Exception | hn.Hubness | hn.Encoder | hn.Fix)
             and "__init__" not in vars(value)
         ):
             yield name, value
-    for kind in (hn.Index, hn.ExampleClassifier, hn.RetrievalClassifier, hn.NeighborsTransformer):
+    for kind in (hn.Index, hn.Fix, hn.ExampleClassifier, hn.RetrievalClassifier, hn.NeighborsTransformer):
         methods = (name for name in vars(kind) if not name.startswith(("_", "set_")))
         yield from (
             (f"{kind.__name__}.{name}", getattr(kind, name)) for name in methods if callable(getattr(kind, name))

@@ -1,47 +1,20 @@
 """Files that a real PostgreSQL server writes."""
 
-import os
-import shutil
-import subprocess
-import tempfile
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from hubnotes.data.reader import read_items
 from hubnotes.data.tables import Reading
 
-INITDB = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
-pytestmark = pytest.mark.skipif(not INITDB, reason="needs PostgreSQL")
 VECTORS = np.random.default_rng(0).normal(size=(30, 16)).round(4)
 FIRST_ID = 2**62
 
 
-@pytest.fixture(scope="module")
-def psql():
-    """A server that listens only on a socket in its own folder."""
-    user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root
-    with tempfile.TemporaryDirectory() as folder:
-        if user:
-            shutil.chown(folder, user)
-
-        def run(program, *arguments):
-            command = [Path(INITDB).resolve().with_name(program), *arguments]
-            return subprocess.run(command, user=user, cwd=folder, check=True, stdout=subprocess.PIPE).stdout
-
-        def ask(statement):
-            return run("psql", "-h", folder, "-d", "postgres", "-At", "-c", statement)
-
-        run("initdb", "-D", "data", "-E", "UTF8", "--no-locale", "--no-sync")
-        run("pg_ctl", "-D", "data", "-l", "log", "-o", f"-h '' -k {folder}", "start")
-        try:
-            rows = (f"({FIRST_ID + n}, {1990 + n % 7}, {n / 7}, ARRAY{row.tolist()})" for n, row in enumerate(VECTORS))
-            ask("CREATE TABLE items (id bigint, year int, score float8, v float8[])")
-            ask(f"INSERT INTO items VALUES {', '.join(rows)}")
-            yield ask
-        finally:
-            run("pg_ctl", "-D", "data", "-m", "immediate", "stop")
+@pytest.fixture(scope="module", autouse=True)
+def items(psql):
+    rows = (f"({FIRST_ID + n}, {1990 + n % 7}, {n / 7}, ARRAY{row.tolist()})" for n, row in enumerate(VECTORS))
+    psql("CREATE TABLE items (id bigint, year int, score float8, v float8[])")
+    psql(f"INSERT INTO items VALUES {', '.join(rows)}")
 
 
 @pytest.mark.parametrize(

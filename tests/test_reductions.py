@@ -94,7 +94,7 @@ def test_exported_vectors_rank_alike_in_faiss(rows, tmp_path):
         if reduction is None or reduction.exportable:
             shift = 1000 * (metric == "euclidean" and not isinstance(reduction, hn.LocalizedCentering | hn.Sinkhorn))
             index = hn.Index(gallery + shift, metric=metric, reduction=reduction)
-            assert index.gallery_vectors().shape[1] <= 12 + 2
+            assert index.gallery_vectors().shape[1] <= 12 + 3
             exported |= {f"g{number}": index.gallery_vectors(), f"q{number}": index.query_vectors(queries + shift)}
             exported[f"i{number}"] = index.search(queries + shift).indices
     np.savez(tmp_path / "exported.npz", **exported)

@@ -23,7 +23,7 @@ __all__ = ["COLUMN_NAMES", "beir_files", "match_columns", "read_pairs", "read_qr
 
 # %% ../../nbs/api/data/trec.ipynb #b6326861
 COLUMN_NAMES = {
-    "query": ("query id", "qid", "query", "q id", "topic", "query text", "question"),
+    "query": ("query id", "qid", "query", "topic", "query text", "question"),
     "item": (
         "item",
         "item id",

@@ -116,10 +116,12 @@ def find_cleanup(trial: Trial, metric: Metric, searched: Neighbors, present: Nei
         leader = group_copies(Rows.of(gallery.vectors, metric, "gallery"), equal, searched.indices)
     merged = (leader != np.arange(len(leader))) & ~np.isin(np.arange(len(leader)), judge.pairs[:, 1])
     merged[np.setdiff1d(leader[judge.pairs[:, 1]], judge.pairs[:, 1])] = True  # a relevant copy stays in its place
-    deleted = _never_relevant(trial, leader, lists, np.ones(len(lists), dtype=bool))
-    groups, before = _groups(leader, deleted), judge(lists, trial.judged)
-    measure = next((name for name in DECIDING if name in before), None) if groups and metric != PRECOMPUTED else None
+    before = judge(lists, trial.judged)
+    measure = next((name for name in DECIDING if name in before), None) if metric != PRECOMPUTED else None
     further = _next_neighbors(trial, metric, merged, _MOST_DELETED) if measure else lists
+    once_merged = _without(merged, lists, further)  # copies crowd out the other hubs
+    deleted = _never_relevant(trial, leader, once_merged, np.ones(len(lists), dtype=bool))
+    groups = _groups(leader, deleted)
 
     def gains(removed: Array, rows: Array) -> Array:
         return np.asarray(
@@ -151,7 +153,7 @@ def find_cleanup(trial: Trial, metric: Metric, searched: Neighbors, present: Nei
     held_out = np.zeros(len(lists))
     for fold in np.unique(trial.folds) if measure else ():
         inside = trial.folds == fold
-        held_out[inside] = gains(merged | np.isin(leader, _never_relevant(trial, leader, lists, ~inside)), inside)
+        held_out[inside] = gains(merged | np.isin(leader, _never_relevant(trial, leader, once_merged, ~inside)), inside)
     return Cleanup(
         table.sort_values("slots", ascending=False, kind="stable", ignore_index=True),
         Gain.of(measure, held_out) if measure else None,

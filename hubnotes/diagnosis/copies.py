@@ -42,6 +42,7 @@ def _near_pairs(rows: Rows, lists: Array) -> tuple[Array, Array, float]:
 
 # %% ../../nbs/api/diagnosis/copies.ipynb #2d7fefc2
 _MOST_LOOKED_FOR = 200  # groups
+_ROUNDING = 1e-9  # times the variance; a model gives one text slightly different vectors in different batches
 
 
 def _around(rows: Rows, leaders: Array, limit: float) -> list[Array]:
@@ -65,6 +66,11 @@ def group_copies(rows: Rows, first_copies: Array, lists: Array) -> Array:
     counts, partners = np.bincount(lists.ravel(), minlength=len(rows)), dict[int, list[int]]()
     for one, other in zip([*first, *second], [*second, *first], strict=True):
         partners.setdefault(one, []).append(other)
+    for item in np.flatnonzero(
+        np.bincount(first_copies) > 1
+    ).tolist():  # equal rows can fill a list, and hide their near-copies
+        partners.setdefault(item, [item])
+    limit = max(limit, _ROUNDING * float(squared_norms(rows.sample() - rows.centre()).mean()))
     by_count = np.array(sorted(partners, key=lambda item: (-counts[item], item)), dtype=int)
     busiest = by_count[:_MOST_LOOKED_FOR]
     whole = dict(zip(busiest, _around(rows, busiest, limit), strict=True)) if len(busiest) else {}

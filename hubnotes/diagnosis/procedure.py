@@ -6,18 +6,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ..data.checks import PRECOMPUTED, Metric, check_count, check_metric, squared_norms
+from ..data.checks import METRICS, PRECOMPUTED, Metric, check_count, check_metric, squared_norms
 from ..data.items import Items
 from ..hubs.alignment import Alignment
 from ..hubs.catalogue import BUILT_IN
 from ..hubs.measures import hubness
 from ..hubs.reduction import Reduction
 from ..hubs.share import hub_share
-from ..hubs.space import Space, sample_rows
+from ..hubs.space import LARGE_JOB, Space, sample_rows
 from ..index.core import check_k, index_of
 from ..search.backend import Backend
 from ..search.neighbors import Neighbors
@@ -38,6 +39,17 @@ _FEWEST_TO_TUNE = 40  # distinct queries that can be scored
 _EQUAL_LENGTHS = 1e-3
 
 
+def _too_slow(fixes: list[Candidate], trial: Trial) -> dict[Candidate, ValueError]:
+    if trial.own_queries or fixes[0].metric not in METRICS or len(trial.gallery) * len(trial.judged) <= LARGE_JOB:
+        return {}
+    reason = ValueError("It is slow at this size, and unlikely to win. Name it in `reductions` to try it.")
+    return {
+        fix: reason
+        for fix in fixes
+        if not fix.exportable or (not fix.query_bank and replace(fix, query_bank=True) in fixes)
+    }
+
+
 def _try_fixes(
     trial: Trial, metric: Metric, reductions: Any, *, known_pairs: bool
 ) -> tuple[dict[Candidate, Neighbors | ValueError], Tuned | None]:
@@ -47,7 +59,9 @@ def _try_fixes(
     to_tune = tunable and Alignment.name in reductions
     fixed = [each for each in reductions if not (to_tune and each == Alignment.name)]
     query_bank = not trial.own_queries and len(trial.queries) >= SMALLEST_BANK
-    outcomes, tuned = dict(trial.run(candidate_fixes(metric, query_bank=query_bank, reductions=fixed))), None
+    fixes = candidate_fixes(metric, query_bank=query_bank, reductions=fixed)
+    too_slow = _too_slow(fixes, trial) if set(map(str, reductions)) == set(BUILT_IN) else {}
+    outcomes, tuned = dict(trial.run([fix for fix in fixes if fix not in too_slow])) | too_slow, None
     if to_tune:
         try:
             tuned = tune(trial, metric, known_pairs=known_pairs)

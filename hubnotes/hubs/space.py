@@ -20,7 +20,7 @@ from ..search.score import Rows, Score
 from ..search.searcher import no_own_rows
 
 # %% auto #0
-__all__ = ["BANK_SIZE", "Space", "places_in", "sample_rows"]
+__all__ = ["BANK_SIZE", "LARGE_JOB", "Space", "places_in", "sample_rows"]
 
 
 # %% ../../nbs/api/hubs/space.ipynb #d579f342
@@ -40,6 +40,7 @@ def places_in(sample: Array, count: int) -> Array:
 
 # %% ../../nbs/api/hubs/space.ipynb #296c53c1
 BANK_SIZE = 20_000
+LARGE_JOB = 10**8  # pairs of an item and a query
 
 
 @dataclass(eq=False)
@@ -118,10 +119,13 @@ class Space:
     ) -> list[Result]:
         """`work(rows, base)` for blocks of `items`, with their base scores to the bank; NaN to themselves.
 
-        `rough` allows float32, where the bank is only a sample.
+        `rough` allows float32, where the bank is only a sample or the job is large.
         """
         points, (bank, own) = self.rows(), self.bank_sample(size)
         points, own = (points, own) if items is None else (points.subset(items), own[items])
         if self.metric in METRICS:
-            return map_base_rows(work, points, bank, self.metric, own, rough=rough and self.is_sampled(size))
+            is_large = len(points) * len(bank) > LARGE_JOB
+            return map_base_rows(
+                work, points, bank, self.metric, own, rough=rough and (self.is_sampled(size) or is_large)
+            )
         return map_given_rows(work, points, bank, self.metric, own, as_items=True)

@@ -61,6 +61,7 @@ def profile_of(rows: Rows) -> dict[str, Array]:
         "mean": sample.mean(axis=0),
         "axes": axes,
         "spreads": _spreads(second, axes),
+        "coordinates": sample.std(axis=0),
         "count": np.array(len(sample)),
     }
 
@@ -70,7 +71,8 @@ def drift_of(rows: Rows, profile: dict[str, Array]) -> Drift:
     if min(len(rows), int(profile["count"])) < _FEWEST_ROWS:
         return Drift(np.nan, None)
     mean = (sample := _sample(rows)).mean(axis=0)
-    changes = np.concatenate([mean - profile["mean"], _spreads(sample - mean, profile["axes"]) - profile["spreads"]])
+    spreads = _spreads(sample - mean, profile["axes"]) - profile["spreads"], sample.std(axis=0) - profile["coordinates"]
+    changes = np.concatenate([mean - profile["mean"], max(spreads, key=lambda change: float(change @ change))])
     noise = _NOISE_A_ROW * (1 / len(sample) + 1 / int(profile["count"]))
     shift = max(0.0, float(changes @ changes / max(np.sum(profile["spreads"] ** 2), np.finfo(float).tiny)) - noise)
     return Drift(shift, shift > REFIT_ABOVE + noise)

@@ -118,7 +118,7 @@ def _about_search(found: Diagnosis) -> Iterator[str]:
         )
     if found.skipped:
         name, reason = next(iter(found.skipped.items()))
-        yield f"{len(found.skipped)} fixes could not be tried. For example, {name}: {reason}"
+        yield f"{len(found.skipped)} fixes were not tried. For example, {name}: {reason}"
     if found.estimates is not None:
         skewness, share = found.estimates.to_numpy()
         yield (
