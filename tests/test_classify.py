@@ -37,12 +37,16 @@ def classify(*arguments):
     return pd.read_csv("predictions.csv", dtype=str, na_filter=False)
 
 
+def without_sources(table):
+    return table.drop(columns=table.filter(like="source").columns)
+
+
 def test_the_corpus_labels_are_never_read_and_a_saved_classifier_agrees(files):
     first = classify("labelled.csv", "new.csv", "--corpus", "corpus.csv", "--save", "saved")
     assert (first["prediction"] == first["label"]).mean() > 0.7 and set(first["evidence_3"]) <= set(NEWS.items)
     TABLE[1::2].assign(label="nonsense").to_csv("corpus.csv", index=False)
     assert classify("labelled.csv", "new.csv", "--corpus", "corpus.csv").equals(first)
-    assert classify("saved", "new.csv").equals(first)
+    assert without_sources(classify("saved", "new.csv")).equals(without_sources(first))
 
 
 def test_files_as_people_save_them(files):
@@ -50,7 +54,7 @@ def test_files_as_people_save_them(files):
     mixed = pd.concat([TABLE[::4], TABLE[1::2].assign(label="")]).set_axis(["TEXT ", "Label"], axis=1)
     (files / "mixed.csv").write_text("My export\n\n" + mixed.to_csv(sep=";", index=False) + ";\n", encoding="utf-16")
     (files / "new.txt").write_text("\r\n\r\n".join(NEWS.items[2::4]), encoding="utf-8-sig")
-    assert classify("mixed.csv", "new.txt").iloc[:, 1:].equals(clean)
+    assert without_sources(classify("mixed.csv", "new.txt").iloc[:, 1:]).equals(without_sources(clean))
 
 
 @pytest.mark.parametrize("name", ["one.csv", "one.tsv", "one.txt"])
@@ -77,7 +81,8 @@ def test_no_cell_runs_as_a_formula_and_no_column_is_lost(files):
 @pytest.mark.parametrize(
     ("content", "arguments", "message"),
     [
-        ("text,label\na,x\nb,\"['x', 'y']\"\n", [], "row 3 has a list of labels"),
+        ("text,label\na,x\nb,y\n", ["--to-label", "5"], "a --corpus to choose them from"),
+        ("text,label\na,x\nb,y\n", ["--corrections", "new.csv"], "has no corrections"),
         ("body,content,label\na,b,x\nb,c,y\n", [], "each could be the text"),
         ("text,label\na,x\nb,y\n", ["--out", "new.csv/inside.csv"], "Cannot write in the folder"),
         ("text,label\na,x\nb,X\n", [], "one class"),
@@ -192,6 +197,17 @@ def test_the_experiments_run(name, files):
     assert results["accuracy"].between(0, 1).all() and len(results) >= 6
     assert (files / f"runs/{name}/table.tex").exists() and (files / f"runs/{name}/{name}-figure-1.pdf").exists()
     assert "image/png" in (files / f"runs/{name}/{name}.ipynb").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("trust", ["default_encoder", TINY]), ("retrieval_fixes", ["datasets", "news_sample/tiny_bert"])],
+)
+def test_the_experiments_beyond_the_papers_run(name, settings, files):
+    assert main(["run", name, "-p", "seeds", "0", "-p", *settings]) == 0
+    results = pd.read_csv(f"runs/{name}/results.csv")
+    assert results["chosen" if name == "trust" else "ndcg"].between(0.01, 1).all()
+    assert (files / f"runs/{name}/{name}-figure-1.pdf").exists()
 
 
 def test_a_round_of_ratings_through_the_experiment(files, capsys):

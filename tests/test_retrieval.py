@@ -23,7 +23,8 @@ from transformers import AutoModel, AutoTokenizer
 import hubnotes as hn
 from hubnotes.data.download import data_home
 from hubnotes.data.public import PUBLIC_TEST_SETS, load_sts
-from hubnotes.retrieval import kernel_reader, vectors
+from hubnotes.encoders import cache
+from hubnotes.retrieval import kernel_reader, mixing
 from hubnotes.retrieval.classifier import default_encoder
 from hubnotes.retrieval.pair_model import PairModel, PairReader, _Marginal
 
@@ -148,7 +149,9 @@ def test_saving_adding_and_loading(fitted, tmp_path):
     loaded = hn.RetrievalClassifier.load(tmp_path / "saved")
     pd.testing.assert_frame_equal(loaded.explain(NEW), fitted.explain(NEW))
     learned = {
-        name: array.copy() for name, array in loaded.model_.arrays().items() if not name.startswith(("votes", "state"))
+        name: array.copy()
+        for name, array in loaded.model_.arrays().items()
+        if not name.startswith(("votes", "state", "familiar_coverage"))
     }
     loaded.add_documents([CORPUS[0], f"{NEW[0]} Yes."]).add_documents(CORPUS[:1])
     nearest = loaded.explain(NEW[:1]).iloc[0]
@@ -180,9 +183,9 @@ def test_loading_refuses_another_encoder_and_a_damaged_file(tmp_path):
 
 
 def test_the_corpus_is_embedded_once_and_predicting_stores_nothing(monkeypatch):
-    embedded, embed = [], vectors.embed
+    embedded, embed = [], cache.embed
     monkeypatch.setattr(
-        vectors, "embed", lambda encoder, texts, **options: embedded.extend(texts) or embed(encoder, texts, **options)
+        cache, "embed", lambda encoder, texts, **options: embedded.extend(texts) or embed(encoder, texts, **options)
     )
     new().fit(TEXTS, LABELS)
     assert not data_home().exists()
@@ -224,7 +227,7 @@ def test_a_rare_class_is_still_predicted():
     points = kernel_reader.unit(rng.normal(size=(3000, 60)) + 4 * np.eye(60)[classes]).astype(np.float32)
     nothing = csr_array((3000, 1), dtype=np.float32), csr_array((3000, 3000), dtype=np.float32)
     features = kernel_reader.Features(points, nothing[0], points, nothing[1])
-    reader = kernel_reader.fit_reader(features, np.arange(200), classes[:200], seed=0)[0]
+    reader = mixing.fit_reader(features, np.arange(200), classes[:200], seed=0, uncovered=np.arange(0)).reader
     assert reader.text_scores(points, features.words).argmax(axis=1)[classes == 1].mean() > 0.7
 
 
@@ -246,11 +249,15 @@ def test_the_teacher_and_the_students_equal_their_dense_formulas():
     np.testing.assert_allclose(teacher.text_scores(vectors, features.words), g, atol=1e-5)
     np.testing.assert_allclose(teacher.document_scores(profiles), h, atol=1e-5)
 
-    guessed, weights = np.eye(3)[(g + retrieved @ h).argmax(axis=1)], np.full(40, 0.3)
+    links = (retrieved + retrieved.T) / np.sqrt(np.outer(*[(retrieved + retrieved.T).sum(axis=1)] * 2))
+    flowed = sum(np.linalg.matrix_power(0.9 * links, step) for step in range(21))[:, rows] @ targets
+    flowed /= flowed.sum(axis=0)
+    scores = 10 * (g + retrieved @ h) + np.log(flowed / flowed.sum(axis=1, keepdims=True) + 0.01)
+    guessed, weights = np.eye(3)[scores.argmax(axis=1)], np.full(40, 0.3)
     guessed[rows], weights[rows], weights[[20, 21]] = targets, 1, 0
     mean = np.average(guessed, axis=0, weights=weights)
     students = kernel_reader.fit_students(
-        features, labelled, *kernel_reader.guess_labels(teacher, features, labelled, [20, 21]), gains
+        features, labelled, *kernel_reader.guess_labels([teacher], features, labelled, [20, 21]), gains
     )
     for student, inputs, penalty in zip(
         students, (np.hstack([vectors, retrieved @ profiles]) / 2**0.5, words), (1, 0.5), strict=True
@@ -261,7 +268,7 @@ def test_the_teacher_and_the_students_equal_their_dense_formulas():
 
 
 def test_the_mix_follows_the_true_gradient(monkeypatch):
-    rng, minimize = np.random.default_rng(0), kernel_reader.minimize
+    rng, minimize = np.random.default_rng(0), mixing.minimize
 
     def checking(loss, start, **options):
         np.testing.assert_allclose(
@@ -269,10 +276,10 @@ def test_the_mix_follows_the_true_gradient(monkeypatch):
         )
         return minimize(loss, start, **options)
 
-    monkeypatch.setattr(kernel_reader, "minimize", checking)
+    monkeypatch.setattr(mixing, "minimize", checking)
     targets, scores = np.eye(4)[rng.integers(4, size=200)], rng.normal(size=(3, 200, 5, 4))
     scores[1] += targets[:, None]
-    assert kernel_reader._best_mix(scores, softmax(rng.normal(size=(200, 5)), axis=1), targets).argmax() == 1
+    assert mixing._best_mix(scores, softmax(rng.normal(size=(200, 5)), axis=1), targets).argmax() == 1
 
 
 @pytest.mark.parametrize(
@@ -286,7 +293,7 @@ def test_the_mix_follows_the_true_gradient(monkeypatch):
         ({"labels": ["x", "x"]}, "one class, 'x'"),
         ({"labels": ["x", "y", "z"]}, "3 entries, but there are 2 texts"),
         ({"labels": [1, np.nan]}, "labels row 1 is missing"),
-        ({"labels": [["x"], ["x", "y"]]}, "labels row 0 holds several values"),
+        ({"labels": [[], ["x", "y"]]}, "labels row 0 is an empty list"),
         ({"corpus": pd.DataFrame({"text": ["c"], "label": ["x"]})}, "corpus must be a list or one column"),
         ({"corpus": [("c", "x")]}, "corpus row 0 must be a text"),
         ({"texts": list(map(str, range(2001))), "labels": range(2001)}, "2,001 classes"),

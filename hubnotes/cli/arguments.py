@@ -93,10 +93,23 @@ def _add_classify(commands: Any) -> None:
     )
     classify.add_argument("new", type=Path, help="a table of texts, or a .txt file with one on each line")
     classify.add_argument("--corpus", type=Path, metavar="FILE", help="unlabelled texts to retrieve from")
-    classify.add_argument("--text-column", metavar="C", help="the column of texts (default: text, or a name like it)")
+    classify.add_argument(
+        "--text-column",
+        metavar="C",
+        help="the column of texts, or several as title,body (default: text or a name like it, after any title)",
+    )
     classify.add_argument(
         "--label-column", metavar="C", help="the column of labels (default: label, or a name like it)"
     )
+    classify.add_argument(
+        "--corrections",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="an earlier output with labels in its correction column; may be repeated",
+    )
+    classify.add_argument("--to-label", type=int, metavar="N", help="also write the N rows of the corpus to label next")
     _add_reading_options(classify)
     classify.add_argument(
         "--model",
@@ -115,7 +128,7 @@ def _add_classify(commands: Any) -> None:
         type=Path,
         default="predictions.csv",
         metavar="FILE",
-        help="the CSV to write (default: predictions.csv)",
+        help="the .csv or .xlsx to write (default: predictions.csv); the page on quality goes beside it",
     )
 
 

@@ -143,40 +143,11 @@ def _audit_log(arguments: argparse.Namespace) -> int:
     return 0
 
 
-# %% ../../nbs/api/cli/main.ipynb #ec6de063
+# %% ../../nbs/api/cli/main.ipynb #de1d2a94
 def _classify(arguments: argparse.Namespace) -> int:
-    from hubnotes.data.safe_csv import to_safe_csv
-    from hubnotes.retrieval.files import classify_files
-    from hubnotes.runtime.files import check_output, write_text
+    from hubnotes.cli.classify import classify
 
-    if (out := arguments.out).suffix.lower() != ".csv":
-        raise ValueError(f"--out names the table to write and must end in .csv, but is {out}.")
-    check_output(out, [arguments.labelled, arguments.new, arguments.corpus])
-    if arguments.save:
-        check_output(arguments.save / "classifier.npz", [arguments.labelled / "classifier.npz"])
-    done = classify_files(
-        arguments.labelled,
-        arguments.new,
-        corpus=arguments.corpus,
-        reading=_reading(arguments),
-        n_evidence=arguments.evidence,
-        device=arguments.device,
-        cache=not arguments.no_cache,
-        **({"encoder": arguments.model} if arguments.model else {}),
-    )
-    classifier, predictions = done.classifier, done.predictions
-    write_text(out, to_safe_csv(done.table, for_excel=True))
-    if arguments.save:
-        classifier.save(arguments.save)
-    sources = f"{classifier.n_labelled_:,} labels and {len(classifier.model_.corpus):,} documents"
-    print(*done.read, f"Classified {len(predictions):,} texts, from {sources}.", sep="\n")
-    print(
-        predictions.groupby("prediction")["confidence"]
-        .agg(texts="size", mean_confidence="mean")
-        .round(2)
-        .to_string(max_rows=20)
-    )
-    print(f"\nOpen the table: {out.resolve()}")
+    classify(arguments, _reading(arguments))
     return 0
 
 

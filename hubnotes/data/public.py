@@ -137,6 +137,18 @@ def _ag_news(name: str = "train.csv") -> Dataset:
     return make_dataset(texts, table["label"].map(_AG_NEWS_CLASSES), name="ag_news")
 
 
+_BANKING_URL = "https://raw.githubusercontent.com/PolyAI-LDN/task-specific-datasets/57ec275d8078af65b7731c2a98be812d844a6d6b/banking_data/"
+_BANKING_MD5 = {"train.csv": "cec64185f4197906aabce0781ef9a19b", "test.csv": "8dcd9dc31b686c75ec1f24bf23c140cb"}
+
+
+def _banking77(name: str = "train.csv") -> Dataset:
+    """Support questions in 77 classes (Casanueva et al. 2020, CC BY 4.0)."""
+    table = pd.read_csv(
+        Download(_BANKING_URL + name, name, "banking77", f"md5:{_BANKING_MD5[name]}").fetch(name), na_filter=False
+    )
+    return make_dataset(table["text"], table["category"], name="banking77")
+
+
 def _news_sample() -> Dataset:
     table = pd.read_csv(shipped("data/model_written_news.csv"))
     return make_dataset(table["text"], table["label"], subclasses=table["subclass"], name="news_sample")
@@ -149,9 +161,13 @@ PUBLIC_DATASETS: dict[str, Callable[[], Dataset]] = {
     "cifar10": _cifar10,
     "20newsgroups": _newsgroups,
     "ag_news": _ag_news,
+    "banking77": _banking77,
     "news_sample": _news_sample,
 }
-PUBLIC_TEST_SETS: dict[str, Callable[[], Dataset]] = {"ag_news": lambda: _ag_news("test.csv")}
+PUBLIC_TEST_SETS: dict[str, Callable[[], Dataset]] = {
+    "ag_news": lambda: _ag_news("test.csv"),
+    "banking77": lambda: _banking77("test.csv"),
+}
 
 # %% ../../nbs/api/data/public.ipynb #cafebe8b
 _STS_URL = "http://ixa2.si.ehu.es/stswiki/images/4/48/Stsbenchmark.tar.gz"

@@ -67,16 +67,40 @@ def label_key(label: str) -> str:
     return ";".join(sorted(part.strip() for part in plain.split(";")))
 
 
-def _labels(table: Table, column: str) -> Array:
-    labels = [" ".join(label.split()) for label in table.texts(column)]
+_LIST_OF_LABELS = r"\[(['\"].*|\d+|\d.*,.*)?\]"
+
+
+def _label_sets(table: Table, column: str) -> Array:
+    """Labels that may come as lists or as `a;b`, in the second form."""
+    cells = [" ".join(cell.split()) for cell in table.texts(column)]
+    sets = [
+        ["".join(found) for found in re.findall(r"'([^']*)'|\"([^\"]*)\"|(\d+)", cell)]
+        if re.fullmatch(_LIST_OF_LABELS, cell)
+        else cell.split(";")
+        for cell in cells
+    ]
+    usual = _usual_spellings([part.strip() for parts in sets for part in parts], table.notes)
+    joined = [";".join(sorted({usual[part.strip()] for part in parts} - {""})) for parts in sets]
+    if count := sum(";" in each for each in joined):
+        table.notes.append(f"{count:,} rows have several labels")
+    return np.array(joined)
+
+
+def _usual_spellings(labels: list[str], notes: list[str]) -> dict[str, str]:
     spelling: dict[str, str] = {}
     usual = {label: spelling.setdefault(label_key(label), label) for label, _ in Counter(labels).most_common()}
-    if lists := [label for label in usual if re.fullmatch(r"\[(['\"].*|\d.*,.*)?\]", label)]:
+    if merged := [f"{label!r} as {kept!r}" for label, kept in usual.items() if label != kept]:
+        notes.append(f"read the {some_of(merged, 'label')}")
+    return usual
+
+
+def _labels(table: Table, column: str) -> Array:
+    labels = [" ".join(label.split()) for label in table.texts(column)]
+    usual = _usual_spellings(labels, table.notes)
+    if lists := [label for label in usual if re.fullmatch(_LIST_OF_LABELS, label) and not label[1:-1].isdigit()]:
         row = table.cells.index[labels.index(lists[0])]
         raise ValueError(f"{table.path} row {row} has a list of labels, {lists[0]:.40}. Give each row one label.")
-    if merged := [f"{label!r} as {kept!r}" for label, kept in usual.items() if label != kept]:
-        table.notes.append(f"read the {some_of(merged, 'label')}")
-    if joined := [label for label in spelling.values() if ";" in label]:
+    if joined := [label for label in dict.fromkeys(usual.values()) if ";" in label]:
         table.notes.append(f"{some_of(joined, 'label')} taken as one class each, not as several labels")
     return np.array([usual[label] for label in labels])
 
@@ -123,7 +147,7 @@ class Source:
 
 
 # %% ../../nbs/api/data/reader.ipynb #558146d2
-def _from_table(table: Table, columns: dict[str, str]) -> dict[str, Any]:
+def _from_table(table: Table, columns: dict[str, str], *, several_labels: bool) -> dict[str, Any]:
     def ids(column: str) -> list[Any]:
         values = table.values(column)
         if None in values:
@@ -134,7 +158,7 @@ def _from_table(table: Table, columns: dict[str, str]) -> dict[str, Any]:
     readers: dict[str, Callable[[str], Any]] = {
         "id": ids,
         "text": table.texts,
-        "label": lambda column: _labels(table, column),
+        "label": lambda column: (_label_sets if several_labels else _labels)(table, column),
         "subclass": lambda column: _labels(table, column),
         "relevant": lambda column: [id_list(cell) for cell in table.values(column)],
     }
@@ -250,7 +274,11 @@ def _read_columns(
     leading = [name for name in leading if name not in columns.values()]
     free, notes = [name for name in present if name not in (*columns.values(), *leading)], table.notes if table else []
     used = {role: [column] for role, column in columns.items()}
-    found = _from_table(table, columns) if table else {role: arrays[name] for role, name in columns.items()}
+    found = (
+        _from_table(table, columns, several_labels=reading.several_labels)
+        if table
+        else {role: arrays[name] for role, name in columns.items()}
+    )
     if table and leading:
         used["text"] = [*leading, *used.get("text", [])]
         found["text"] = [

@@ -37,6 +37,7 @@ class Reading:
     encoding: str | None = None
     no_header: bool = False
     sheet: str | None = None
+    several_labels: bool = False  # whether a row may have several
 
 
 @dataclass(eq=False)

@@ -20,10 +20,23 @@ from transformers.utils import logging as transformers_logging
 from ..runtime.devices import seeded
 
 # %% auto #0
-__all__ = ["load_model", "load_pipeline", "longest_input", "random_weights"]
+__all__ = ["load_model", "load_pipeline", "loading_bars", "longest_input", "random_weights"]
 
 
 # %% ../../nbs/api/encoders/loading.ipynb #fa2fbf37
+@contextmanager
+def loading_bars(*, shown: bool) -> Iterator[None]:
+    """Unless they are to be `shown`, hide the bars that transformers draws while it downloads and loads."""
+    hide = not shown and transformers_logging.is_progress_bar_enabled()
+    if hide:
+        transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if hide:
+            transformers_logging.enable_progress_bar()
+
+
 @contextmanager
 def _loading(name: str) -> Iterator[dict[str, Any]]:
     """Yield the options for transformers. Its report on the weights is silenced, since we check them ourselves."""

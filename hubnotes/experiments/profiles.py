@@ -67,6 +67,7 @@ class Settings:
     gallery_share: float = 0.1  # for small_gallery
     labelled: Any = (1600,)  # how many texts keep their label
     default_encoder: Any = None  # of the default classifier; None for its own choice
+    larger_encoder: Any = None  # that the experiment trust also tries
     max_tokens: Any = None  # of a text, for the default classifier
     retriever: str = "facebook/contriever"  # of the paper's model
     reader: str = "google-bert/bert-base-uncased"  # likewise
@@ -129,7 +130,7 @@ class Settings:
 _NUMBER_LISTS = (*_COUNT_LISTS, "sizes", "paper_sizes")
 _AXES = ("losses", "metrics", "reductions")
 _LISTS = ("datasets", *_AXES, "show", "sheets", *_NUMBER_LISTS)
-_BUILDS_ON = dict.fromkeys(("corpus_size", "few_labels", "evidence"), "retrieval")
+_BUILDS_ON = dict.fromkeys(("corpus_size", "few_labels", "evidence", "trust"), "retrieval")
 _VERBATIM = ("encoder", "text_encoder", "sentence_encoder", "retriever", "reader", "device", "store", "out")
 
 

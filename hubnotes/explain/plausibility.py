@@ -16,7 +16,14 @@ from ..hubs.measures import paired_labels
 from ..search.neighbors import Neighbors, check_neighbors
 
 # %% auto #0
-__all__ = ["Matches", "identical_class_test", "identical_subclass_test", "merge_classes", "subclass_matches"]
+__all__ = [
+    "Matches",
+    "identical_class_test",
+    "identical_subclass_test",
+    "merge_classes",
+    "subclass_matches",
+    "wilson_interval",
+]
 
 
 # %% ../../nbs/api/explain/plausibility.ipynb #824d1d41
@@ -30,7 +37,8 @@ class Matches:
     per_query: Array = field(repr=False)
 
 
-def _wilson(share: float, count: int, confidence: float) -> tuple[float, float]:
+def wilson_interval(share: float, count: int, confidence: float) -> tuple[float, float]:
+    """Wilson's interval for a `share` of `count` trials."""
     z = NormalDist().inv_cdf((1 + check_positive(confidence, "confidence", at_most=0.999999)) / 2)
     middle, reach = share + z**2 / (2 * count), z * (share * (1 - share) / count + z**2 / (4 * count**2)) ** 0.5
     return max(0.0, (middle - reach) / (1 + z**2 / count)), min(1.0, (middle + reach) / (1 + z**2 / count))
@@ -76,7 +84,7 @@ def subclass_matches(
         raise ValueError("No query was predicted correctly, so the test has nothing to count.")
     passed = (gallery[nearest.indices] == queries[:, None]).all(axis=1)
     share, count = float(passed[counted].mean()), int(counted.sum())
-    return Matches(share, _wilson(share, count, confidence), count, np.where(counted, passed, np.nan))
+    return Matches(share, wilson_interval(share, count, confidence), count, np.where(counted, passed, np.nan))
 
 
 def identical_subclass_test(

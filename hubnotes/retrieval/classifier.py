@@ -18,13 +18,17 @@ import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from ..data.checks import Array, as_labels, as_texts, check_choice, check_count, some_of
+from ..data.checks import Array, as_texts, check_choice, check_count, some_of
 from ..encoders.pretrained import POOLINGS
 from ..hubs.catalogue import REDUCTIONS
 from ..runtime.files import json_array, load_arrays, save_arrays
 from ..runtime.work import parts_needed, progress_bar, slices
-from .evidence import NO_DOCUMENT, Corpus, Evidence, copy_key, weights_of
+from .evidence import Corpus, Evidence, copy_key
 from .kernel_model import KernelModel
+from .label_sets import as_names, chosen_classes, flat_labels
+from .labels import Labels
+from .quality import Quality, measured, side_by_side
+from .tables import evidence_table, next_labels_table, review_table, topics_table
 from .vectors import TextVectors
 
 if TYPE_CHECKING:
@@ -37,6 +41,7 @@ __all__ = [
     "MAX_CLASSES",
     "MULTILINGUAL_ENCODER",
     "Loaded",
+    "NotAvailableError",
     "RetrievalClassifier",
     "default_encoder",
 ]
@@ -79,17 +84,25 @@ def _as_corpus(texts: Any, name: str) -> list[str]:
 
 
 def _as_classes(labels: Any, count: int) -> tuple[Array, Array]:
-    names, classes = np.unique(as_labels(labels, "labels", length=count, of="texts"), return_inverse=True)
+    """The classes' names, and whether each text has each."""
+    owners, flat = flat_labels(labels, count)
+    names, classes = np.unique(flat, return_inverse=True)
     if len(names) < 2:
         raise ValueError(f"labels holds one class, {names.tolist()[0]!r}. A classifier needs at least two.")
     if len(names) > MAX_CLASSES:
         raise ValueError(
             f"labels holds {len(names):,} classes, above the limit of {MAX_CLASSES:,}. Are these ids or texts?"
         )
-    return names, classes
+    given = np.zeros((count, len(names)), dtype=bool)
+    given[owners, classes] = True
+    return names, given
 
 
 # %% ../../nbs/api/retrieval/classifier.ipynb #b46a3a21
+class NotAvailableError(ValueError, AttributeError):
+    """The classifier lacks what a report needs. To `hasattr`, it then has no `quality_`."""
+
+
 _PAIR_DOCUMENTS, _KERNEL_DOCUMENTS = 5, 20  # documents that each kind of reader gets by default
 _SMALLEST_BATCH, _LARGEST_BATCH = 16, 2048
 
@@ -130,6 +143,9 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     n_labelled_: int
     model_: KernelModel | PairModel
     vectors_of_: TextVectors
+    given_: Array | None  # whether each labelled text has each class; a classifier of format 1 has none
+    several_: bool
+    _labels: Labels | None
     _fitted_with: dict[str, Any]
 
     def __init__(
@@ -170,12 +186,15 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         texts : list of str
             The labelled texts, which can be retrieved too.
         labels : array-like of shape (n,)
-            Their classes, as texts or numbers.
+            Their classes, as texts or numbers. Several for one text come as a list, or as "a;b".
         corpus : list of str, optional
             Unlabelled texts to retrieve from. Empty ones are left out, with a warning.
         """
         texts, unlabelled = as_texts(texts, "texts"), _as_corpus(corpus, "corpus")
-        names, classes = _as_classes(labels, len(texts))
+        names, given = _as_classes(labels, len(texts))
+        (owners, classes), several = np.nonzero(given), bool(given.sum() > len(texts))
+        if several and self.reader:
+            raise ValueError("The paper's model takes one label a text. Leave out reader, or give each text one.")
         seed = check_count(self.random_state, "random_state", minimum=0)
         k = check_count(
             (_PAIR_DOCUMENTS if self.reader else _KERNEL_DOCUMENTS) if self.n_documents is None else self.n_documents,
@@ -190,12 +209,18 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         vectors_of = self._text_vectors(encoder := self.encoder or default_encoder(texts))
         documents = Corpus.of(texts + unlabelled if k else texts, vectors_of)
         model = _new_model(self, vectors_of, documents, len(names), min(k, len(documents) - 1))
+        checked = None
         if isinstance(model, KernelModel):
-            model.fit(texts, classes, seed=seed, progress=self.progress)
+            held_out, shortfall = model.fit(
+                [texts[each] for each in owners], classes, seed=seed, several=several, progress=self.progress
+            )
+            first = np.unique(owners, return_index=True)[1]
+            checked = Labels(documents.copies_of(texts), given, held_out[first].astype(np.float32), np.array(shortfall))
         else:
             settings = {"epochs": self.epochs, "learning_rate": self.learning_rate, "batch_size": self.batch_size}
             model.fit(texts, classes, seed=seed, progress=self.progress, **settings)
         self.classes_, self.n_labelled_, self.model_, self.vectors_of_ = names, len(texts), model, vectors_of
+        self.given_, self._labels, self.several_ = given, checked, several
         self._fitted_with = self.get_params() | {"encoder": encoder}
         return self
 
@@ -234,7 +259,8 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             yield self.model_.evidence(texts[part], None if documents is None else documents[part])
 
     def predict_proba(self, texts: Any) -> Array:
-        """p(y | x), shape (texts, classes), in the order of `classes_`.
+        """p(y | x), shape (texts, classes), in the order of `classes_`. With several labels a text, rows need not
+        sum to 1.
 
         Parameters
         ----------
@@ -244,21 +270,22 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return np.concatenate([part.marginal for part in self.evidence(texts)])
 
     def predict(self, texts: Any) -> Array:
-        """The most probable class of each text.
+        """The most probable class of each text or, if the labelled ones have several, a list of classes.
 
         Parameters
         ----------
         texts : list of str
             The texts to classify.
         """
-        best = self.predict_proba(texts).argmax(axis=1)
-        return np.asarray(self.classes_[best])
+        probabilities = self.predict_proba(texts)
+        return as_names(chosen_classes(probabilities, several=self.several_), self.classes_, several=self.several_)
 
     def explain(self, texts: Any, *, top: int | None = None) -> pd.DataFrame:
         """One row for each text and document, nearest first.
 
-        `source` and `row` say where the document was given. The columns `p(CLASS)` are p(y | x, z); weighted by
-        `weight` they sum to `predict_proba`. `contribution` is the document's part of the `confidence`.
+        `source` and `row` say where the document was given, and `document_class` is its label or inferred class. The
+        columns `p(CLASS)` are p(y | x, z); weighted by `weight` they sum to `predict_proba`. `contribution` is the
+        document's part of the `confidence`, and `share` the same as a fraction.
 
         Parameters
         ----------
@@ -267,12 +294,81 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         top : int, optional
             Show only so many documents a text. By default all.
         """
-        top = None if top is None else check_count(top, "top")
-        tables, done = [], 0
-        for part in self.evidence(texts):
-            tables.append(_table(self, part, done, top))
-            done += len(part.documents)
-        return pd.concat(tables, ignore_index=True)
+        return evidence_table(self, self.evidence(texts), None if top is None else check_count(top, "top"))
+
+    def _checked_labels(self, wanted: str) -> Labels:
+        check_is_fitted(self)
+        if self._labels is None:
+            remedy = (
+                "the default model: fit one without reader"
+                if self.reader
+                else "what this older classifier did not store: refit it"
+            )
+            raise NotAvailableError(f"{wanted} needs {remedy}.")
+        return self._labels
+
+    @property
+    def quality_(self) -> Quality:
+        """The expected `accuracy` with its interval, and tables `by_class`, of `confusions` and of `coverage`."""
+        return self._checked_labels("quality_").quality(self.classes_)
+
+    def measure(self, texts: Any, labels: Any) -> Quality:
+        """The same as `quality_`, measured on texts whose labels are known.
+
+        Parameters
+        ----------
+        texts : list of str
+            Texts that it was not fitted on.
+        labels : array-like of shape (n,)
+            Their classes. One that the classifier does not know counts as a mistake.
+        """
+        return measured(self.classes_, self.predict_proba(texts), labels, several=self.several_)
+
+    def score(self, texts: Any, labels: Any, sample_weight: Any = None) -> float:
+        """The share of texts whose prediction is right.
+
+        Parameters
+        ----------
+        texts : list of str
+            The texts to classify.
+        labels : array-like of shape (n,)
+            Their classes.
+        sample_weight : array-like of shape (n,), optional
+            A weight for each text.
+        """
+        _, given, predicted = side_by_side(self.classes_, self.predict_proba(texts), labels, several=self.several_)
+        return float(np.average((given == predicted).all(axis=1), weights=sample_weight))
+
+    def review(self, texts: Any) -> pd.DataFrame:
+        """One row a text: `prediction`, `confidence`, `runner_up`, `novelty`, `needs_review`, and the nearest label.
+
+        Parameters
+        ----------
+        texts : list of str
+            The texts to classify.
+        """
+        self._checked_labels("review")
+        return pd.concat([review_table(self, part) for part in self.evidence(texts)], ignore_index=True)
+
+    def suspect_labels(self) -> pd.DataFrame:
+        """The labelled rows whose copies have other labels, and those that the other rows speak against."""
+        return self._checked_labels("suspect_labels").suspects(self.classes_, self.model_.corpus.texts)
+
+    def unknown_topics(self) -> pd.DataFrame:
+        """The groups in the corpus that no label covers: `size`, `novelty`, `taken_for`, `samples` and their `rows`."""
+        self._checked_labels("unknown_topics")
+        return topics_table(self)
+
+    def to_label(self, count: int = 50) -> pd.DataFrame:
+        """The corpus's rows whose labels would teach it most, with their `text` and present `prediction`.
+
+        Parameters
+        ----------
+        count : int, default 50
+            How many rows to choose.
+        """
+        self._checked_labels("to_label")
+        return next_labels_table(self, check_count(count, "count"))
 
     def save(self, folder: Path | str) -> None:
         """Write `folder/classifier.npz`, with no pickle. It holds the corpus's texts, and names the encoder.
@@ -328,32 +424,6 @@ def _refuse_unused_settings(classifier: RetrievalClassifier) -> None:
             raise ValueError(f"{name} has no use for this model. Leave it out, or {remedy}.")
 
 
-# %% ../../nbs/api/retrieval/classifier.ipynb #e7a7c8fe
-def _table(classifier: RetrievalClassifier, evidence: Evidence, first: int, top: int | None) -> pd.DataFrame:
-    corpus, marginal, weights = classifier.model_.corpus, evidence.marginal, weights_of(evidence.similarities)
-    text, rank = np.indices(evidence.documents[:, :top].shape).reshape(2, -1)
-    documents, read = evidence.documents[text, rank], evidence.probabilities[text, rank]
-    best, numbers = marginal.argmax(axis=1)[text], corpus.numbers[documents]
-    unlabelled = numbers >= classifier.n_labelled_
-    table = pd.DataFrame(
-        {
-            "query": first + text,
-            "prediction": classifier.classes_[best],
-            "confidence": marginal[text, best],
-            "rank": rank + 1,
-            "document": [corpus.texts[row] for row in documents],
-            "source": np.where(unlabelled, "corpus", "labelled"),
-            "row": numbers - unlabelled * classifier.n_labelled_,
-            "similarity": evidence.similarities[text, rank],
-            "weight": weights[text, rank],
-            "contribution": weights[text, rank] * read[np.arange(len(read)), best],
-        }
-    )
-    if (documents == NO_DOCUMENT).any():
-        table = table.assign(document="", source="none", row=NO_DOCUMENT, similarity=np.nan)
-    return pd.concat([table, pd.DataFrame(read, columns=[f"p({name})" for name in classifier.classes_])], axis=1)
-
-
 # %% ../../nbs/api/retrieval/classifier.ipynb #9cea10e7
 def _save(classifier: RetrievalClassifier, folder: Path | str) -> None:
     corpus, parameters = classifier.model_.corpus, classifier._fitted_with | {"device": None}
@@ -366,6 +436,12 @@ def _save(classifier: RetrievalClassifier, folder: Path | str) -> None:
         "vectors": corpus.vectors,
         "numbers": corpus.numbers,
         "probe": classifier.vectors_of_([_PROBE]),
+        **({} if classifier.given_ is None else {"given": classifier.given_}),
+        **{
+            f"labels.{name}": array
+            for name, array in (vars(classifier._labels) if classifier._labels else {}).items()
+            if name != "given"
+        },
         **{f"model.{name}": array for name, array in classifier.model_.arrays().items()},
     }
     parameters = {name: value.item() if isinstance(value, np.generic) else value for name, value in parameters.items()}
@@ -409,6 +485,12 @@ def _load(kind: type[Loaded], folder: Path | str, changes: dict[str, Any]) -> Lo
             json.loads(arrays["texts"].tobytes()), arrays["vectors"], arrays["numbers"], settings["n_given"]
         )
         loaded.classes_, loaded.n_labelled_ = arrays["classes"], settings["n_labelled"]
+        loaded.given_, loaded._labels = arrays.get("given"), None
+        loaded.several_ = "model.link" in arrays
+        if "labels.rows" in arrays:
+            loaded._labels = Labels(
+                arrays["labels.rows"], arrays["given"], arrays["labels.held_out"], arrays["labels.shortfall"]
+            )
         loaded.vectors_of_, loaded._fitted_with = vectors_of, loaded.get_params()
         loaded.model_ = _new_model(loaded, vectors_of, corpus, len(loaded.classes_), settings["k"])
         loaded.model_.restore(

@@ -40,6 +40,8 @@ class Evidence(NamedTuple):
     documents: Array
     similarities: Array
     probabilities: Array
+    novelty: Array | None = None  # of each text, if the model can tell
+    nearest_labelled: Array | None = None  # likewise, as a row of the corpus
 
     @property
     def marginal(self) -> Array:

@@ -5,7 +5,9 @@
 # %% ../../nbs/api/retrieval/files.ipynb #ae7ad83c
 from __future__ import annotations
 
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,40 +15,103 @@ import numpy as np
 import pandas as pd
 
 from ..data.checks import check_count
-from ..data.reader import Source, read_items
+from ..data.reader import Source, label_key, read_items
 from ..data.tables import Reading
+from .corrections import CORRECTION, read_corrections
 
 # %% auto #0
 __all__ = ["Classified", "classify_files"]
 
 
-# %% ../../nbs/api/retrieval/files.ipynb #8279d9bf
-def _read_texts(path: Path | str, reading: Reading, *roles: str) -> Source:
-    source = read_items(path, reading, roles=("text", *roles), needed=("text", *roles))
+# %% ../../nbs/api/retrieval/files.ipynb #fb7dcc7a
+def _read_texts(path: Path | str, reading: Reading, *, labels: str = "unused") -> Source:
+    """`labels` are "needed", "welcome" or "unused"."""
+    roles, needed = (
+        ["text"] if labels == "unused" else ["text", "label"],
+        ["text", "label"] if labels == "needed" else ["text"],
+    )
+    source = read_items(path, reading, roles=roles, needed=needed, with_title=True)
     if not isinstance(source.items.contents[0], str):
         raise ValueError(f"{path} holds no texts.")
     return source
 
 
-def _fit(labelled: Source, documents: list[str], settings: dict[str, Any]) -> Any:
-    texts, labels = np.array(labelled.items.own_contents(), dtype=object), np.asarray(labelled.items.labels)
-    if not (has_label := labels != "").any():
-        raise ValueError(f"The labels of {labelled.path} are all empty. Label some rows.")
-    if not has_label.all():
-        labelled.notes.append(f"{(~has_label).sum():,} rows without a label joined the corpus")
-    from hubnotes.retrieval.classifier import RetrievalClassifier  # slow to import, so the files are checked first
-
-    corpus = [*texts[~has_label], *documents]
-    return RetrievalClassifier(**settings).fit(texts[has_label], labels[has_label], corpus=corpus)
-
-
-def _load(folder: Path | str, documents: list[str], settings: dict[str, Any]) -> Any:
-    from hubnotes.retrieval.classifier import RetrievalClassifier
-
-    return RetrievalClassifier.load(folder, **settings).add_documents(documents)
+def _rows_of(source: Source | None) -> pd.DataFrame:
+    if source is None:
+        return pd.DataFrame({"text": [], "label": [], "place": []}, dtype=object)
+    items = source.items
+    places = items.ids if source.cells is None else [f"row {row}" for row in source.cells.index[items.rows]]
+    labels = "" if items.labels is None else items.labels
+    return pd.DataFrame(
+        {"text": items.own_contents(), "label": labels, "place": [f"{source.path.name} {each}" for each in places]},
+        dtype=object,
+    )
 
 
-# %% ../../nbs/api/retrieval/files.ipynb #18e08297
+def _spelt_like(labels: Sequence[str], known: Sequence[str]) -> list[str]:
+    spellings = {label_key(part): part for label in reversed([*known, *labels]) for part in label.split(";")}
+    return [";".join(spellings[label_key(part)] for part in label.split(";")) for label in labels]
+
+
+def _labelled_rows(examples: Source, corrections: list[Source]) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The rows with a label, and those without."""
+    rows = _rows_of(examples)
+    if n_unlabelled := (rows["label"] == "").sum():
+        examples.notes.append(f"{n_unlabelled:,} rows without a label joined the corpus")
+    for source in corrections:
+        corrected = _rows_of(source).query("label != ''")
+        # A CSV has an apostrophe before a text that looks like a formula.
+        texts = [re.sub(r"^'(?=\s*[=+\-@])", "", text) for text in corrected["text"]]
+        source.notes.append(f"{len(corrected):,} corrections")
+        rows = pd.concat([rows[~rows["text"].isin(texts)], corrected.assign(text=texts)], ignore_index=True)
+    if not (has_label := (rows["label"] != "").to_numpy()).any():
+        raise ValueError(f"The labels of {examples.path} are all empty. Label some rows.")
+    return rows[has_label].assign(label=_spelt_like(rows["label"][has_label].tolist(), [])), rows[~has_label]
+
+
+# %% ../../nbs/api/retrieval/files.ipynb #19562c20
+def _as_text(value: Any) -> Any:
+    return ";".join(map(str, value)) if isinstance(value, list) else value
+
+
+def _predict(
+    classifier: Any, texts: list[str], n_evidence: int, places: dict[str, list[str]]
+) -> tuple[pd.DataFrame, Any]:
+    """The columns to add, and the probabilities. `places` names the rows of the "labelled" texts and the "corpus"."""
+    from hubnotes.retrieval.tables import evidence_table, review_table
+
+    def place(source: str, row: int) -> str:
+        return places[source][row] if 0 <= row < len(places.get(source, ())) else f"saved classifier, {source} {row}"
+
+    reviews, marginals = [], []
+
+    def noted() -> Any:
+        for part in classifier.evidence(texts):
+            reviews.append(review_table(classifier, part))
+            marginals.append(part.marginal)
+            yield part
+
+    found = evidence_table(classifier, noted(), n_evidence)
+    table = pd.concat(reviews, ignore_index=True)
+    table.insert(2, CORRECTION, None)
+    if "nearest_row" in table:
+        table["nearest_source"] = [place("labelled", row) for row in table.pop("nearest_row")]
+    for rank, rows in found.groupby("rank"):
+        table[f"evidence_{rank}"], table[f"weight_{rank}"] = rows["document"].to_numpy(), rows["weight"].to_numpy()
+        inferred = [" (inferred)" if source == "corpus" else "" for source in rows["source"]]
+        table[f"class_{rank}"] = [
+            name if name is None else f"{_as_text(name)}{note}"
+            for name, note in zip(
+                rows["document_class"].astype(object).where(rows["document_class"].notna(), None), inferred, strict=True
+            )
+        ]
+        table[f"source_{rank}"] = [*map(place, rows["source"], rows["row"])]
+    table["evidence_share"] = found.groupby("query")["share"].sum()
+    for name in {"prediction", "runner_up", "nearest_label"} & set(table):
+        table[name] = pd.Series(map(_as_text, table[name].tolist()), dtype=object)
+    return table.round(4), np.concatenate(marginals)
+
+
 def _carried_over(source: Source) -> pd.DataFrame:
     """What is known of each new text, by its row."""
     if source.cells is not None:
@@ -54,14 +119,39 @@ def _carried_over(source: Source) -> pd.DataFrame:
     return source.items.table(np.arange(len(source.items))).set_index("row")
 
 
+# %% ../../nbs/api/retrieval/files.ipynb #18e08297
+def _measured(classifier: Any, asked: Source, probabilities: Any) -> Any:
+    from hubnotes.retrieval.quality import measured
+
+    rows, corpus = _rows_of(asked), classifier.model_.corpus
+    copies = corpus.copies_of(rows["text"].tolist())
+    learned = (copies >= 0) & (corpus.numbers[copies] < classifier.n_labelled_)
+    if (learned := learned & (rows["label"] != "").to_numpy()).any():
+        asked.notes.append(f"{learned.sum():,} rows are among the labelled texts, and are not scored")
+    if not (scored := (rows["label"] != "").to_numpy() & ~learned).any():
+        return None
+    names = classifier.classes_.astype(str)
+    return measured(
+        names,
+        probabilities[scored],
+        _spelt_like([*map(str, rows["label"][scored])], names.tolist()),
+        several=classifier.several_,
+    )
+
+
 @dataclass(frozen=True, eq=False)
 class Classified:
-    """`table` is the new file with the `predictions` added. `read` states each file and the model."""
+    """`table` is the new file with the `predictions` added. `read` states each file and the model.
+
+    `measured` is the quality on the new file, if it has labels. `places` names the rows that were fitted on.
+    """
 
     table: pd.DataFrame
     predictions: pd.DataFrame
     classifier: Any
     read: list[str]
+    measured: Any
+    places: dict[str, list[str]]
 
 
 def classify_files(
@@ -69,28 +159,47 @@ def classify_files(
     new: Path | str,
     *,
     corpus: Path | str | None = None,
+    corrections: Sequence[Path] = (),
     reading: Reading | None = None,
     n_evidence: int = 3,
     **settings: Any,
 ) -> Classified:
     """`labelled` is a table, or the folder of a saved classifier. `settings` go to `RetrievalClassifier`."""
     check_count(n_evidence, "The number of documents to show")
-    reading, saved = reading or Reading(), Path(labelled, "classifier.npz").exists()
-    if saved and "label" in reading.columns:
-        raise ValueError(f"--label-column has no use: {labelled} is a saved classifier, and no labels are read.")
-    examples = None if saved else _read_texts(labelled, reading, "label")
-    asked, unlabelled = _read_texts(new, reading), _read_texts(corpus, reading) if corpus else None
-    documents = unlabelled.items.own_contents() if unlabelled else []
-    classifier = _fit(examples, documents, settings) if examples else _load(labelled, documents, settings)
+    reading, saved = replace(reading or Reading(), several_labels=True), Path(labelled, "classifier.npz").exists()
+    if saved and corrections:
+        raise ValueError(
+            f"--corrections needs a new fit, but {labelled} is a saved classifier. Give the table of labelled texts."
+        )
+    examples = None if saved else _read_texts(labelled, reading, labels="needed")
+    asked = _read_texts(new, reading, labels="needed" if saved and "label" in reading.columns else "welcome")
+    unlabelled = _read_texts(corpus, reading) if corpus else None
+    corrected = [source for path in corrections for source in read_corrections(path, reading)]
+    known, others = _labelled_rows(examples, corrected) if examples else (_rows_of(None), _rows_of(None))
+    documents = pd.concat([others, _rows_of(unlabelled)])
+    from hubnotes.retrieval.classifier import RetrievalClassifier  # slow to import, so the files are checked first
 
-    found = classifier.explain(asked.items.own_contents(), top=n_evidence).round({"confidence": 4, "weight": 4})
-    added = {name: found.loc[found["rank"] == 1, name].to_numpy(dtype=object) for name in ("prediction", "confidence")}
-    for rank, rows in found.groupby("rank"):
-        added |= {f"evidence_{rank}": rows["document"].to_numpy(), f"weight_{rank}": rows["weight"].to_numpy()}
-    predictions = pd.DataFrame(added, index=asked.items.rows).astype({"confidence": float})
-    cells, prefix = _carried_over(asked), ""
-    while any(prefix + name in cells for name in added):  # the table's own columns are never overwritten
+    if examples:
+        classifier = RetrievalClassifier(**settings).fit(
+            known["text"], known["label"].tolist(), corpus=documents["text"].tolist()
+        )
+        places = {"labelled": known["place"].tolist(), "corpus": documents["place"].tolist()}
+    else:
+        classifier = RetrievalClassifier.load(labelled, **settings)
+        earlier = [
+            f"saved classifier, corpus {row}"
+            for row in range(classifier.model_.corpus.n_given - classifier.n_labelled_)
+        ]
+        places = {"corpus": [*earlier, *documents["place"]]}
+        classifier.add_documents(documents["text"].tolist())
+
+    predictions, probabilities = _predict(classifier, asked.items.own_contents(), n_evidence, places)
+    predictions, cells, prefix = predictions.set_axis(asked.items.rows), _carried_over(asked), ""
+    while any(prefix + name in cells for name in predictions):  # the table's own columns are never overwritten
         prefix += "new_"
-    encoder = classifier.vectors_of_.encoder
-    read = [*(str(each) for each in (examples, unlabelled, asked) if each), f"Model: {encoder.describe()}."]
-    return Classified(cells.join(predictions.add_prefix(prefix)), predictions, classifier, read)
+    measured, model = (
+        _measured(classifier, asked, probabilities),
+        f"Model: {classifier.vectors_of_.encoder.describe()}.",
+    )
+    read = [*(str(each) for each in (examples, *corrected, unlabelled, asked) if each), model]
+    return Classified(cells.join(predictions.add_prefix(prefix)), predictions, classifier, read, measured, places)

@@ -9,7 +9,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,16 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from ..data.checks import Array
 from ..hubs.reduction import State
-from ..hubs.space import Space
+from ..hubs.space import Space, places_in
 from ..index.core import Index, find, index_of
 from ..runtime.files import json_array
 from ..runtime.work import slices
 from ..search.backend import Backend
 from .evidence import NO_DOCUMENT, Corpus, Evidence, weights_of
-from .kernel_reader import SETTING_NAMES, Features, Reader, fit_reader, unit
+from .kernel_reader import Features, Reader, unit
+from .label_sets import as_several, fit_link
+from .mixing import SETTING_NAMES, fit_reader
+from .novelty import PASSED_ON, Familiarity, nearest_labelled, under_ceiling
 from .vectors import TextVectors
 
 # %% auto #0
@@ -50,11 +53,16 @@ def _word_counter(**settings: Any) -> TfidfVectorizer:
 
 
 # %% ../../nbs/api/retrieval/kernel_model.ipynb #b26330ae
+_UNCOVERED = 0.95  # the novelty above which a document gets no guess
+
+
 class KernelModel:
     """The default classifier on `corpus`, which `vectors_of` has embedded. It retrieves `k` documents, or none."""
 
     def __init__(self, vectors_of: TextVectors, corpus: Corpus, *, k: int, reduction: str | None) -> None:
         self.vectors_of, self.corpus, self.k, self.reduction = vectors_of, corpus, k, reduction
+        self.familiarity: Familiarity | None = None  # a classifier of format 1 has none
+        self.link: Array | None = None  # if a text may have several labels
 
     def _centred(self, vectors: Array) -> Array:
         return unit(vectors - self.centre)
@@ -64,8 +72,13 @@ class KernelModel:
         backend = Backend("cpu" if self.vectors_of.device == "cpu" else None)  # a GPU serves large searches only
         return vectors, index_of(Space(vectors, "cosine", backend=backend), self.reduction, states)
 
-    def fit(self, texts: Sequence[str], classes: Array, *, seed: int, progress: bool = True) -> None:
-        """Learn the `classes` of `texts`, which are all in the corpus."""
+    def fit(
+        self, texts: Sequence[str], classes: Array, *, seed: int, several: bool = False, progress: bool = True
+    ) -> tuple[Array, float]:
+        """Learn the `classes` of `texts`, which are all in the corpus. With `several`, a text comes once for each.
+
+        Returns each text's held-out probabilities, and the shortfall of their accuracy.
+        """
         total = self.corpus.vectors.sum(axis=0, dtype=np.float64).astype(np.float32)
         self.centre = total / np.float32(len(self.corpus) + 1)  # just short of the mean, so that no row becomes 0
         self.vectors, self.index = self._index(self.corpus)
@@ -73,14 +86,29 @@ class KernelModel:
         words = csr_array(self.counter.fit_transform(self.corpus.texts))
         profiles, retrieved = _second_hop(self.index, self.vectors, 0, self.k)
         features = Features(self.vectors, words, profiles, retrieved)
-        self.reader, self.votes, self._chosen = fit_reader(
-            features, self.corpus.copies_of(texts), classes, seed=seed, progress=progress
+        rows = self.corpus.copies_of(texts)
+        self.familiarity = known = Familiarity.of(self.vectors, retrieved, rows)
+        novelty = known.novelty(nearest_labelled(self.vectors, known.rows, self.vectors), retrieved @ known.coverage)
+        fit = fit_reader(
+            features,
+            rows,
+            classes,
+            seed=seed,
+            uncovered=np.flatnonzero(novelty > _UNCOVERED),
+            several=several,
+            progress=progress,
         )
+        self.reader, self.votes, self._chosen = fit.reader, fit.reader.document_scores(profiles), fit.chosen
+        held_out, places = fit.held_out, places_in(fit.rows, len(self.corpus))[rows]
+        if several:
+            self.link = fit_link(held_out, places, classes)
+            held_out = as_several(held_out, self.link)
+        return held_out[places], fit.shortfall
 
     @property
     def settings(self) -> dict[str, float]:
-        """What cross-validation chose: the teacher's kernel, and the weights of the three regressions."""
-        return dict(zip(SETTING_NAMES, self._chosen.tolist(), strict=True))
+        """What cross-validation chose: the teacher's kernel, and the weights of the regressions."""
+        return dict(zip(SETTING_NAMES, self._chosen.tolist(), strict=False))
 
     def use(self, corpus: Corpus) -> None:
         """Retrieve from `corpus`, which begins with the present one, from now on."""
@@ -88,7 +116,12 @@ class KernelModel:
             self.corpus = corpus
             return
         vectors, index = self._index(corpus)
-        votes = self.reader.document_scores(_second_hop(index, vectors, len(self.corpus), self.k)[0])
+        profiles, retrieved = _second_hop(index, vectors, len(self.corpus), self.k)
+        votes = self.reader.document_scores(profiles)
+        if self.familiarity is not None:
+            coverage = np.pad(self.familiarity.coverage, (0, len(profiles)))
+            coverage[len(self.corpus) :] = PASSED_ON * (retrieved @ coverage)
+            self.familiarity = replace(self.familiarity, coverage=coverage)
         self.corpus, self.vectors, self.index, self.votes = corpus, vectors, index, np.concatenate([self.votes, votes])
 
     def retrieve(self, texts: Sequence[str], k: int) -> tuple[Array, Array]:
@@ -103,15 +136,30 @@ class KernelModel:
 
     def evidence(self, texts: Sequence[str], documents: Array | None = None) -> Evidence:
         """What the model makes of `texts`, with the documents that it retrieves or with those given."""
-        queries = self._centred(self.vectors_of(texts))
+        return self._evidence(texts, self._centred(self.vectors_of(texts)), documents)
+
+    def corpus_evidence(self, rows: Array) -> Evidence:
+        """What it makes of some of its own documents."""
+        return self._evidence([self.corpus.texts[row] for row in rows], self.vectors[rows], None)
+
+    def _evidence(self, texts: Sequence[str], queries: Array, documents: Array | None) -> Evidence:
         scores = self.reader.text_scores(queries, self.counter.transform(texts))[:, None].astype(np.float64)
         if not self.k:
-            return Evidence(np.full((len(texts), 1), NO_DOCUMENT), np.zeros((len(texts), 1)), softmax(scores, axis=2))
-        if documents is None:
+            documents, similarities = np.full((len(texts), 1), NO_DOCUMENT), np.zeros((len(texts), 1))
+        elif documents is None:
             documents, similarities = _nearest(self.index, self.vectors, queries, self.k, self.corpus.copies_of(texts))
         else:
             similarities = _cosines(queries, self.vectors, documents)
-        return Evidence(documents, similarities, softmax(scores + self.votes[documents], axis=2))
+        read = softmax(scores + self.votes[documents] if self.k else scores, axis=2)
+        found = Evidence(documents, similarities, read if self.link is None else as_several(read, self.link))
+        if self.familiarity is None:
+            return found
+        coverage = np.vecdot(weights_of(similarities), self.familiarity.coverage[documents]) * bool(self.k)
+        nearest = nearest_labelled(self.vectors, self.familiarity.rows, queries)
+        novelty = self.familiarity.novelty(nearest, coverage)
+        even = 1 / read.shape[2] if self.link is None else 0
+        read = under_ceiling(found.probabilities, found.marginal.max(axis=1), novelty, even)
+        return Evidence(documents, similarities, read, novelty, self.familiarity.rows[nearest.indices[:, 0]])
 
     def arrays(self) -> dict[str, Array]:
         """All that was learned."""
@@ -122,6 +170,11 @@ class KernelModel:
             "chosen": self._chosen,
             "vocabulary": vocabulary,
             "idf": self.counter.idf_,
+            **({} if self.link is None else {"link": self.link}),
+            **{
+                f"familiar_{name}": array
+                for name, array in (vars(self.familiarity) if self.familiarity else {}).items()
+            },
         }
         return (
             arrays | vars(self.reader) | {f"state_{name}": array for name, array in self.index.fitted.last[1].items()}
@@ -132,7 +185,9 @@ class KernelModel:
         self.centre, self.votes, self._chosen = arrays["centre"], arrays["votes"], arrays["chosen"]
         self.reader = Reader(**{field.name: arrays[field.name] for field in fields(Reader)})
         self.counter = _word_counter(vocabulary=json.loads(arrays["vocabulary"].tobytes()))
-        self.counter.idf_ = arrays["idf"]
+        self.counter.idf_, self.link = arrays["idf"], arrays.get("link")
+        if "familiar_rows" in arrays:
+            self.familiarity = Familiarity(*(arrays[f"familiar_{field.name}"] for field in fields(Familiarity)))
         state = {name.removeprefix("state_"): array for name, array in arrays.items() if name.startswith("state_")}
         self.vectors, self.index = self._index(self.corpus, [state] if self.reduction else [])
 

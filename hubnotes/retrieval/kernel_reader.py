@@ -11,22 +11,21 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.optimize import minimize
-from scipy.special import softmax
 
 from ..data.checks import Array
-from ..runtime.work import progress_bar
+from .logistic import logistic
 from .ridge import gaussian, kernel_ridge, kernel_sum, left_out_scores, linear_ridge
 
 # %% auto #0
 __all__ = [
-    "SETTING_NAMES",
+    "LOGIT_SIZE",
     "Features",
     "Kernel",
     "Labelled",
     "Reader",
     "choose_kernel",
-    "fit_reader",
+    "fit_logistic_teachers",
+    "fit_regressions",
     "fit_students",
     "fit_teacher",
     "gather_labels",
@@ -185,17 +184,62 @@ def fit_teacher(labelled: Labelled, kernel: Kernel, gains: Array) -> Reader:
     )
 
 
-# %% ../../nbs/api/retrieval/kernel_reader.ipynb #1550c48b
+# %% ../../nbs/api/retrieval/kernel_reader.ipynb #e08f135f
+_LOGISTIC_PENALTY, LOGIT_SIZE = 1 / 85, 10
+
+
+def fit_logistic_teachers(features: Features, labelled: Labelled) -> list[Reader]:
+    """That of the vector, and that of the vector with its evidence."""
+    shares = labelled.targets.mean(axis=0)
+    weights = labelled.targets @ (1 / np.maximum(shares * np.count_nonzero(shares), _NEVER_ZERO))
+    blank = _blank_reader(labelled, bias=np.zeros_like(shares))
+    penalty = _LOGISTIC_PENALTY * math.sqrt(len(weights) / np.count_nonzero(shares))
+    both = (labelled.vectors + features.retrieved[labelled.rows] @ features.profiles) / 2
+    alone, together = (
+        logistic(each, weights, labelled.targets, penalty) / LOGIT_SIZE for each in (labelled.vectors, both)
+    )
+    return [
+        replace(blank, on_vector=alone),
+        replace(blank, on_vector=together / 2, on_profile=together / 2 * bool(features.retrieved.nnz)),
+    ]
+
+
+# %% ../../nbs/api/retrieval/kernel_reader.ipynb #b8f86a87
 _GUESS_WEIGHT = 0.3
+_FLOW, _FLOW_STEPS, _LEAST_SHARE = 0.9, 20, 0.01
+_ALSO_GUESSED = 0.6  # of the best score, where a text may have several labels
 
 
-def guess_labels(teacher: Reader, features: Features, labelled: Labelled, held_out: Array) -> tuple[Array, Array]:
-    """A target and a weight for each row of the corpus."""
-    votes = teacher.document_scores(features.profiles)
-    guesses = (teacher.text_scores(features.vectors, features.words) + features.retrieved @ votes).argmax(axis=1)
-    targets = (guesses[:, None] == np.arange(len(teacher.bias))).astype(np.float32)
-    weights = np.full(len(guesses), _GUESS_WEIGHT, dtype=np.float32)
-    weights[held_out] = 0
+def _flowed(features: Features, labelled: Labelled) -> Array:
+    """Each class's share of the labels that reach each text."""
+    links = features.retrieved + features.retrieved.T
+    scale = 1 / np.sqrt(np.maximum(links.sum(axis=1), _NEVER_ZERO))[:, None]
+    reached = sources = np.zeros((len(features.vectors), labelled.targets.shape[1]), dtype=np.float32)
+    sources[labelled.rows] = labelled.targets
+    for _ in range(_FLOW_STEPS):
+        reached = sources + _FLOW * scale * (links @ (scale * reached))
+    reached = reached / np.maximum(reached.sum(axis=0), _NEVER_ZERO)
+    return np.asarray(reached / np.maximum(reached.sum(axis=1, keepdims=True), _NEVER_ZERO))
+
+
+def guess_labels(
+    teachers: list[Reader], features: Features, labelled: Labelled, unseen: Array, *, several: bool = False
+) -> tuple[Array, Array]:
+    """A target and a weight for each row of the corpus. With `several`, a text may get more than one class."""
+    by_teacher = [
+        each.text_scores(features.vectors, features.words)
+        + features.retrieved @ each.document_scores(features.profiles)
+        for each in teachers
+    ]
+    if several:
+        best = by_teacher[0].max(axis=1, keepdims=True)
+        guessed = by_teacher[0] >= np.minimum(best, _ALSO_GUESSED * best)
+    else:
+        scores = LOGIT_SIZE * np.mean(by_teacher, axis=0) + np.log(_flowed(features, labelled) + _LEAST_SHARE)
+        guessed = scores.argmax(axis=1)[:, None] == np.arange(scores.shape[1])
+    targets = (guessed / guessed.sum(axis=1, keepdims=True)).astype(np.float32)
+    weights = np.full(len(targets), _GUESS_WEIGHT, dtype=np.float32)
+    weights[unseen] = 0
     targets[labelled.rows], weights[labelled.rows] = labelled.targets, 1
     return targets, weights
 
@@ -215,95 +259,22 @@ def fit_students(features: Features, labelled: Labelled, targets: Array, weights
     return [replace(blank, on_vector=on_vector, on_profile=on_profile), replace(blank, on_words=on_words)]
 
 
-def _regressions(features: Features, labelled: Labelled, held_out: Array, kernel: Kernel, gains: Array) -> list[Reader]:
-    teacher = fit_teacher(labelled, kernel, gains)
-    return [teacher, *fit_students(features, labelled, *guess_labels(teacher, features, labelled, held_out), gains)]
+# %% ../../nbs/api/retrieval/kernel_reader.ipynb #37f949b3
+_HEAD_START = 0.25
 
 
-# %% ../../nbs/api/retrieval/kernel_reader.ipynb #19824da1
-_TYPICAL_MIX = 3.0
-_LEAST_LIKELIHOOD = 1e-4
-_LOG_MIX_LIMIT, _MIX_TOLERANCE = 5, 1e-5
+def _with_head_start(readers: list[Reader], labelled: Labelled) -> list[Reader]:
+    counts = np.count_nonzero(labelled.targets, axis=0)
+    lead = _HEAD_START * (counts > 0) * np.maximum(0, 1 / np.maximum(counts, 1) - 1 / counts[counts > 0].mean())
+    return [replace(each, bias=(each.bias + lead).astype(np.float32)) for each in readers]
 
 
-def _best_mix(scores: Array, weights: Array, targets: Array) -> Array:
-    """The mix of `scores`, shape (3, texts, documents, classes), under which `targets` are most likely."""
-
-    def loss(logs: Array) -> tuple[float, Array]:
-        read = softmax(np.tensordot(np.exp(logs).astype(np.float32), scores, 1), axis=2)
-        right = weights * np.einsum("nkc,nc->nk", read, targets)
-        likelihood = right.sum(axis=1, keepdims=True) + _LEAST_LIKELIHOOD  # a wrong label must not outweigh all else
-        slope = (weights[..., None] * targets[:, None] - right[..., None]) * read / likelihood[..., None]
-        apart, size = logs - logs.mean(), logs.mean() - np.log(_TYPICAL_MIX)
-        prior = apart @ apart + 2 * size**2
-        gradient = 2 * apart + 4 * size / 3 - np.exp(logs) * np.tensordot(scores, slope, 3)
-        return -np.log(likelihood).sum(dtype=np.float64) + prior, gradient
-
-    best = minimize(
-        loss,
-        np.log(np.full(3, _TYPICAL_MIX)),
-        jac=True,
-        method="L-BFGS-B",
-        bounds=[(-_LOG_MIX_LIMIT, _LOG_MIX_LIMIT)] * 3,
-        tol=_MIX_TOLERANCE,
+def fit_regressions(
+    features: Features, labelled: Labelled, unseen: Array, kernel: Kernel, gains: Array, *, several: bool
+) -> list[Reader]:
+    """The kernel teacher, the two students, and the two logistic teachers."""
+    teachers = _with_head_start(
+        [fit_teacher(labelled, kernel, gains), *fit_logistic_teachers(features, labelled)], labelled
     )
-    return np.asarray(np.exp(best.x), dtype=np.float32)
-
-
-# %% ../../nbs/api/retrieval/kernel_reader.ipynb #bc840ca2
-_FOLDS, _ENOUGH_HELD_OUT, _SCORES_AT_ONCE = 4, 1200, 2**22
-
-
-def _held_out_scores(readers: list[Reader], features: Features, held: Labelled) -> tuple[Array, Array]:
-    """Each reader's scores for each text and its documents, and the documents' weights."""
-    found, count = features.retrieved[held.rows], len(held.rows)
-    documents = found.indices.reshape(count, -1) if found.nnz else np.zeros((count, 1), dtype=int)
-    weights = found.data.reshape(count, -1) if found.nnz else np.ones((count, 1), dtype=np.float32)
-    distinct, places = np.unique(documents, return_inverse=True)
-    scores = [
-        each.text_scores(held.vectors, held.words)[:, None] + each.document_scores(features.profiles[distinct])[places]
-        for each in readers
-    ]
-    return np.array(scores), weights
-
-
-def _cross_validated_mix(features: Features, labelled: Labelled, kernel: Kernel, gains: Array, progress: bool) -> Array:
-    targets, folds = labelled.targets, []
-    by_class, k = (
-        np.argsort(targets.argmax(axis=1), kind="stable"),
-        max(1, features.retrieved.nnz // len(features.vectors)),
-    )
-    room = min(_ENOUGH_HELD_OUT, _SCORES_AT_ONCE // (k * targets.shape[1]))
-    for fold in progress_bar(range(_FOLDS), label="cross-validating", show=progress):
-        held = np.sort(by_class[fold::_FOLDS])
-        known = np.setdiff1d(by_class, held)
-        learnable = targets[held] @ targets[known].any(axis=0) > 0  # a class that is wholly held out is not
-        if len(judged := held[learnable][:room]):
-            readers = _regressions(features, labelled.take(known), labelled.rows[held], kernel, gains)
-            folds.append((*_held_out_scores(readers, features, labelled.take(judged)), targets[judged]))
-            room -= len(judged)
-    if not folds:
-        return np.full(3, _TYPICAL_MIX, dtype=np.float32)
-    scores, weights, truths = zip(*folds, strict=True)
-    return _best_mix(np.concatenate(scores, axis=1), np.concatenate(weights), np.concatenate(truths))
-
-
-# %% ../../nbs/api/retrieval/kernel_reader.ipynb #c84b9922
-SETTING_NAMES = (*Kernel._fields, "teacher", "vector_student", "word_student")
-
-
-def fit_reader(
-    features: Features, rows: Array, classes: Array, *, seed: int, progress: bool = True
-) -> tuple[Reader, Array, Array]:
-    """Fit to the `classes` of the corpus's `rows`. Returns the reader, its h of the corpus, and the chosen settings."""
-    labelled, gains = gather_labels(features, rows, classes, seed)
-    kernel = choose_kernel(labelled)
-    mix = _cross_validated_mix(features, labelled, kernel, gains, progress)
-    readers = _regressions(features, labelled, labelled.rows[:0], kernel, gains)
-    mixed = {
-        name: np.tensordot(mix, [getattr(each, name) for each in readers], 1)
-        for name in ("on_vector", "on_words", "on_profile", "bias")
-    }
-    mixed |= {name: mix[0] * getattr(readers[0], name) for name in ("on_text_anchors", "on_evidence_anchors")}
-    reader = replace(readers[0], **mixed)
-    return reader, reader.document_scores(features.profiles), np.array([*kernel, *mix])
+    guesses = guess_labels(teachers, features, labelled, unseen, several=several)
+    return [teachers[0], *_with_head_start(fit_students(features, labelled, *guesses, gains), labelled), *teachers[1:]]

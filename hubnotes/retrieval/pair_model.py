@@ -19,7 +19,7 @@ from transformers import AutoTokenizer
 from ..data.checks import Array, check_count
 from ..encoders.base import Encoder, Inputs, Recipe
 from ..encoders.embedding import embed
-from ..encoders.loading import load_model, longest_input
+from ..encoders.loading import load_model, loading_bars, longest_input
 from ..encoders.training import train
 from ..runtime.devices import pick_device, seeded
 from ..runtime.work import slices
@@ -118,7 +118,7 @@ class PairModel(Encoder):
         super().__init__()
         self.vectors_of, self.k = vectors_of, k
         self.query_encoder = copy.deepcopy(vectors_of.encoder).requires_grad_(True) if k else None
-        with seeded(seed):
+        with seeded(seed), loading_bars(shown=vectors_of.progress):
             self.reader = PairReader(reader, n_classes, max_tokens)
         self.use(corpus)
         self.to(pick_device(vectors_of.device)).eval()

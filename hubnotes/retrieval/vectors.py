@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from ..encoders.cache import CachedVectors
+from ..encoders.loading import loading_bars
 from ..encoders.pretrained import PretrainedEncoder
 
 # %% auto #0
@@ -28,6 +29,7 @@ class TextVectors(CachedVectors):
         progress: bool = True,
         **conventions: str,
     ) -> None:
-        encoder = PretrainedEncoder(name, normalize=True, role="query", max_tokens=max_tokens, **conventions)
+        with loading_bars(shown=progress):
+            encoder = PretrainedEncoder(name, normalize=True, role="query", max_tokens=max_tokens, **conventions)
         super().__init__(encoder, device=device, cache=cache, progress=progress)
         self.conventions = conventions
