@@ -1751,6 +1751,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'hubnotes/retrieval/novelty.py'),
                                             'hubnotes.retrieval.novelty.Familiarity.novelty': ( 'api/retrieval/novelty.html#familiarity.novelty',
                                                                                                 'hubnotes/retrieval/novelty.py'),
+                                            'hubnotes.retrieval.novelty.Familiarity.novelty_of': ( 'api/retrieval/novelty.html#familiarity.novelty_of',
+                                                                                                   'hubnotes/retrieval/novelty.py'),
                                             'hubnotes.retrieval.novelty.Familiarity.of': ( 'api/retrieval/novelty.html#familiarity.of',
                                                                                            'hubnotes/retrieval/novelty.py'),
                                             'hubnotes.retrieval.novelty._coverage': ( 'api/retrieval/novelty.html#_coverage',

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from search_worlds import ndcg, paired
+from search_worlds import ndcg
 
 import hubnotes as hn
 from hubnotes.cli.main import main
@@ -58,11 +58,17 @@ def test_a_cloud_has_next_to_no_near_copies(dim):
     assert len(report.cleanup) <= 10 and "Merge" not in report.advice
 
 
-def test_deleting_hubs_that_held_out_queries_want_is_not_advised():
-    documents, queries = paired(600, 0, shift=1.5)
-    report = hn.audit(documents, queries[:300], relevant=range(300), reductions=[])
-    assert (report.cleanup["action"] == "delete").any()
-    assert report.clutter.gain.estimate < report.cleanup["gain"].sum()
+def test_a_hub_is_to_be_deleted_only_if_held_out_queries_gain_by_it():
+    rng = np.random.default_rng(0)
+    documents = rng.normal(size=(300, 24)) * np.where(np.arange(300) < 5, 3, 1)[:, None]
+    report = hn.audit(
+        documents, 3 * documents[10:] + rng.normal(size=(290, 24)), metric="dot", relevant=range(10, 300), reductions=[]
+    )
+    assert report.cleanup["action"][0] == "delete"
+    harmless = hn.audit(
+        np.vstack([documents[5:], np.ones(24)]), documents[10:] + 0.4, relevant=range(5, 295), reductions=[]
+    )
+    assert harmless.cleanup[["ids", "action"]].iloc[0].tolist() == [[295], "check"] and "Delete" not in harmless.advice
 
 
 def week(seed, **shares):

@@ -170,16 +170,12 @@ def test_trainings_stored_by_0_2_0_are_found_and_equal_new_ones(settings, tmp_pa
 
 
 @pytest.mark.model(TINY)
-def test_classifier_runs_stored_by_0_2_0_are_found_and_equal_new_ones(tmp_path):
+def test_classifier_runs_stored_by_0_2_0_open_but_never_stand_in_for_the_new_default(tmp_path):
     shutil.copytree(STORED, tmp_path / "old")
     settings = Settings(datasets=("news_sample",), labelled=(9,), default_encoder=TINY, out=str(tmp_path))
-    found, fresh = (
-        run_classifiers(replace(settings, store=str(tmp_path / store)), runs(settings, default=[ALONE, "all"]))
-        for store in ("old", "new")
-    )
-    assert set(found["version"]) == {"0.2.0"}
-    measures = ["accuracy", "random_change", "ist", "skewness"]
-    pd.testing.assert_frame_equal(found[measures], fresh[measures])
+    settings, grid = replace(settings, store=str(tmp_path / "old")), runs(settings, default=[ALONE, "all"])
+    assert set(run_classifiers(settings, [replace(run, model="paper") for run in grid])["version"]) == {"0.2.0"}
+    assert set(run_classifiers(settings, grid)["version"]) == {hn.__version__}
 
 
 def test_a_run_gives_its_trained_model_and_head(settings):

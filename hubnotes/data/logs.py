@@ -62,7 +62,7 @@ def _from_python(log: Any, notes: list[str]) -> pd.DataFrame:
 # %% ../../nbs/api/data/logs.ipynb #fd16178a
 def _as_texts(values: pd.Series, name: str) -> pd.Series:
     codes, distinct = pd.factorize(values)
-    texts = [str(plain_id(each, name)).strip() for each in distinct]
+    texts = [" ".join(str(plain_id(each, name)).split()) for each in distinct]
     texts = pd.Series([*texts, ""], dtype=str).str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)
     return pd.Series(texts.to_numpy()[codes], values.index, dtype=str)
 
@@ -73,7 +73,7 @@ def read_log(log: Any, reading: Reading | None = None, *, k: int | None = None) 
     table = _from_file(Path(log).expanduser(), reading or Reading(), notes) if is_file else _from_python(log, notes)
     has_lists, table = any(isinstance(cell, _LISTS) for cell in table["item"]), table.explode("item")
     if "rank" in table:
-        ranks = pd.to_numeric(table["rank"], errors="coerce")
+        ranks = pd.to_numeric(table["rank"], errors="coerce").replace([np.inf, -np.inf], np.nan)
         table["rank"] = ranks + (ranks.min() == 0)
     table["query"], table["item"] = _as_texts(table["query"], "The log"), _as_texts(table["item"], "The log")
     if (table["query"] == "").any():

@@ -154,7 +154,7 @@ def find_cleanup(trial: Trial, metric: Metric, searched: Neighbors, present: Nei
     for fold in np.unique(trial.folds) if measure else ():
         inside = trial.folds == fold
         held_out[inside] = gains(merged | np.isin(leader, _never_relevant(trial, leader, once_merged, ~inside)), inside)
-    return Cleanup(
-        table.sort_values("slots", ascending=False, kind="stable", ignore_index=True),
-        Gain.of(measure, held_out) if measure else None,
-    )
+    gain = Gain.of(measure, held_out) if measure else None
+    if gain is None or gain.low <= 0:
+        table["action"] = table["action"].replace("delete", "check")
+    return Cleanup(table.sort_values("slots", ascending=False, kind="stable", ignore_index=True), gain)

@@ -164,7 +164,7 @@ def _entry(run: Run, settings: Settings, code: list[str]) -> Entry:
     recipe: dict[str, Any] = {"data": run.dataset.fingerprint, **_described(run), **models}
     texts = code_hash([(part.rows, part.classes) for part in (run.pool, run.test)])
     entry = Entry(settings.store_folder, recipe | {"code": code[0], "texts": texts})
-    return stored_or_released(entry, code, recipe)
+    return stored_or_released(entry, code, recipe) if run.model == "paper" else entry  # the default has changed since
 
 
 def _compute(

@@ -16,16 +16,16 @@ __all__ = ["UNCHANGED", "stored_or_released"]
 # %% ../../nbs/api/experiments/released.ipynb #1c716f4e
 UNCHANGED = {
     "split": "fbadbdc9af291801",
-    "learn": "52916fb98e5340b5",
-    "embed_only": "c416f1ca67e61318",
+    "learn": "a2c4a693207d1af0",
+    "embed_only": "587dc5571e2b2ba7",
     "no loss": "070770bbec584041",
     "CrossEntropyLoss": "c2d9d446f2c7859e",
     "TripletLoss": "e52d88f7ca4615a7",
     "ResNet18": "220d2dcb65b07842",
     "TextCNN": "475a8e57afed9221",
     "PretrainedEncoder": "9747e5710b148074",
-    "retrieval": "c5cb1f039369fb74",
-    "texts": "6196784420df2d85",
+    "retrieval": "1fe51c6b68a57c22",
+    "texts": "06804e357af15074",
 }
 
 

@@ -103,6 +103,8 @@ class KernelModel:
         if several:
             self.link = fit_link(held_out, places, classes)
             held_out = as_several(held_out, self.link)
+        novelty = known.novelty_of(known.signs)[places_in(known.rows, len(self.corpus))[fit.rows]]
+        held_out = under_ceiling(held_out[:, None], held_out.max(axis=1), novelty, several=several)[:, 0]
         return held_out[places], fit.shortfall
 
     @property
@@ -157,8 +159,7 @@ class KernelModel:
         coverage = np.vecdot(weights_of(similarities), self.familiarity.coverage[documents]) * bool(self.k)
         nearest = nearest_labelled(self.vectors, self.familiarity.rows, queries)
         novelty = self.familiarity.novelty(nearest, coverage)
-        even = 1 / read.shape[2] if self.link is None else 0
-        read = under_ceiling(found.probabilities, found.marginal.max(axis=1), novelty, even)
+        read = under_ceiling(found.probabilities, found.marginal.max(axis=1), novelty, several=self.link is not None)
         return Evidence(documents, similarities, read, novelty, self.familiarity.rows[nearest.indices[:, 0]])
 
     def arrays(self) -> dict[str, Array]:

@@ -66,10 +66,12 @@ class Familiarity:
 
     def novelty(self, nearest: Neighbors, coverage: Array) -> Array:
         """From 0 to 1, for texts with these `nearest` labelled ones, whose documents have this weighted `coverage`."""
+        return self.novelty_of(self._signs(nearest, coverage))
+
+    def novelty_of(self, signs: Array) -> Array:
+        """The same from the two signs, such as the labelled texts' own."""
         mean, spread = self.signs.mean(axis=0), np.maximum(self.signs.std(axis=0), _LEAST_SPREADS)
-        known, asked = (
-            ((each - mean) / spread + _ALLOWANCES).min(axis=1) for each in (self.signs, self._signs(nearest, coverage))
-        )
+        known, asked = (((each - mean) / spread + _ALLOWANCES).min(axis=1) for each in (self.signs, signs))
         levels, counts = np.unique(known, return_counts=True)
         above = 1 - (counts.cumsum() - counts / 2) / len(known)
         return np.asarray(np.interp(asked, [levels[0] - 1, *levels, levels[-1] + 1], [1, *above, 0]))
@@ -79,8 +81,9 @@ class Familiarity:
 _NOVELTIES, _CEILINGS = (0.65, 0.75, 0.98, 1), (1, 0.89, 0.88, 0.6)
 
 
-def under_ceiling(probabilities: Array, confidence: Array, novelty: Array, even: float) -> Array:
-    """p(y | x, z), mixed with the probability `even` as far as each text's `confidence` is above its ceiling."""
+def under_ceiling(probabilities: Array, confidence: Array, novelty: Array, *, several: bool) -> Array:
+    """p(y | x, z), made more even as far as each text's `confidence` is above its ceiling."""
+    even = 0 if several else 1 / probabilities.shape[2]  # several labels need not sum to 1
     excess = confidence - np.interp(novelty, _NOVELTIES, _CEILINGS)
     share = np.divide(excess, confidence - even, out=np.zeros_like(excess), where=excess > 0)[:, None, None]
     return np.asarray((1 - share) * probabilities + share * even)

@@ -115,8 +115,7 @@ def side_by_side(names: Array, probabilities: Array, labels: Any, *, several: bo
 def measured(names: Array, probabilities: Array, labels: Any, *, several: bool) -> Quality:
     """The quality of `probabilities` against the true `labels`."""
     confidence = confidence_of(probabilities, several=several)
-    return Quality.of(
-        *side_by_side(names, probabilities, labels, several=several),
-        confidence,
-        basis="measured on {:,} new texts with labels",
-    )
+    classes, given, predicted = side_by_side(names, probabilities, labels, several=several)
+    n_unknown = given[:, len(names) :].any(axis=1).sum()
+    unknown = f", of which {n_unknown:,} have one that it was never taught" if n_unknown else ""
+    return Quality.of(classes, given, predicted, confidence, basis="measured on {:,} new texts with labels" + unknown)
