@@ -151,6 +151,12 @@ def test_too_few_queries_cannot_tell_and_enough_show_that_nothing_helps():
     assert (hn.knn(documents, queries, reduction=perfect.fix).indices == hn.knn(documents, queries).indices).all()
 
 
+def test_copies_of_one_query_are_no_bank_for_each_other():
+    documents, queries = paired(100, 0)
+    report = hn.audit(documents, queries[[0] * 120], reductions=["csls"])
+    assert "copies of one" in report.skipped["cosine + csls (query bank)"]
+
+
 def test_without_a_measurement_it_says_so_first_and_recommends_only_what_is_on_record_as_safe():
     documents, queries = paired(600, 0, shift=1.5)
     with_queries, alone = hn.audit(documents, queries), hn.audit(documents + 1)

@@ -84,6 +84,8 @@ class Trial:
         if not (query_bank or self.own_queries):
             return space
         kept = np.setdiff1d(np.arange(len(self.queries)), [] if held_out is None else held_out)
+        if query_bank and len(kept) < 2:
+            raise ValueError("The queries are nearly all copies of one, so none are left for a bank.")
         in_bank, pairs = places_in(kept, len(self.queries)), self.judge.pairs
         alone = np.bincount(pairs[:, 1], minlength=len(space))[pairs[:, 1]] == 1
         if self.own_queries:
