@@ -194,6 +194,21 @@ def test_a_title_is_read_with_its_body_and_the_page_keeps_text_as_text(tmp_path,
     assert "&lt;i&gt;" in page and "<i>" not in page and page.count("data:image/png") == 2
 
 
+def test_an_old_classifier_reads_no_titles_and_rows_to_label_come_back_under_any_column(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    table = pd.DataFrame({"title": "News", "body": TEXTS, "label": CLASSES})
+    table[::4].to_csv("labelled.csv", index=False)
+    table[1::4].to_csv("new.csv", index=False)
+    assert main(["classify", str(Path(__file__).parent / "stored/classifier-1"), "new.csv"]) == 0
+    printed = capsys.readouterr().out
+    assert "text from 'body'" in printed and "refit it" in printed
+    command = ["classify", "labelled.csv", "new.csv", "--corpus", "new.csv", "--text-column", "body", "--model", TINY]
+    assert main([*command, "--to-label", "3"]) == 0
+    pd.read_csv("predictions-to-label.csv").assign(correction="Sport").to_csv("done.csv", index=False)
+    assert main([*command, "--corrections", "done.csv"]) == 0
+    assert "39 labels" in capsys.readouterr().out and "Sport" not in set(pd.read_csv("predictions.csv")["prediction"])
+
+
 def test_without_progress_nothing_is_printed():
     script = f"""import hubnotes as hn
 news = hn.load_dataset("news_sample")

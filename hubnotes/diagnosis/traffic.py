@@ -61,10 +61,9 @@ def hubs_of(now: Traffic, earlier: Traffic | None) -> pd.DataFrame:
         return hubs
     before = earlier.items.set_index("id")["count"].reindex(hubs["id"], fill_value=0).to_numpy()
     counts, shares, share_before = hubs["count"].to_numpy(), hubs["query_share"].to_numpy(), before / earlier.n_queries
-    by_chance, level = (
-        hypergeom(now.n_queries + earlier.n_queries, counts + before, now.n_queries),
-        LEVEL / max(1, len(hubs)),
-    )
+    totals = pd.concat([now.items, earlier.items]).groupby("id")["count"].sum()
+    by_chance = hypergeom(now.n_queries + earlier.n_queries, counts + before, now.n_queries)
+    level = LEVEL / max(1, (totals >= now.threshold).sum())
     grown = (shares >= _LEAST_FACTOR * share_before) & (by_chance.sf(counts - 1) < level)
     shrunk = (share_before >= _LEAST_FACTOR * shares) & (by_chance.cdf(counts) < level)
     trend = np.select([grown & (before < earlier.threshold), grown, shrunk], ["new", "rising", "falling"], "steady")

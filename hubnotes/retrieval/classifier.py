@@ -5,13 +5,11 @@
 # %% ../../nbs/api/retrieval/classifier.ipynb #f01c3760
 from __future__ import annotations
 
-import json
 import unicodedata
 import warnings
 from collections.abc import Iterator, Sequence
-from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -19,9 +17,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from ..data.checks import Array, as_texts, check_choice, check_count, some_of
-from ..encoders.pretrained import POOLINGS
 from ..hubs.catalogue import REDUCTIONS
-from ..runtime.files import json_array, load_arrays, save_arrays
 from ..runtime.work import parts_needed, progress_bar, slices
 from .evidence import Corpus, Evidence, copy_key
 from .kernel_model import KernelModel
@@ -36,14 +32,13 @@ if TYPE_CHECKING:
 
 # %% auto #0
 __all__ = [
-    "CLASSIFIER_FILE",
     "DEFAULT_ENCODER",
     "MAX_CLASSES",
     "MULTILINGUAL_ENCODER",
-    "Loaded",
     "NotAvailableError",
     "RetrievalClassifier",
     "default_encoder",
+    "new_model",
 ]
 
 # %% ../../nbs/api/retrieval/classifier.ipynb #17dbc132
@@ -51,9 +46,6 @@ DEFAULT_ENCODER = "intfloat/e5-small-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MAX_CLASSES = 2000
 _PROBABILITIES_AT_ONCE = 2**23
-_FORMAT, _VERSION = "hubnotes classifier", 2
-CLASSIFIER_FILE = "classifier.npz"
-_PROBE = "A sentence that shows whether the encoder is still the same."
 
 
 _SAMPLED = 500  # texts, and characters of each
@@ -208,7 +200,7 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             raise ValueError("texts holds only copies of one text, so there is nothing to tell the classes apart by.")
         vectors_of = self._text_vectors(encoder := self.encoder or default_encoder(texts))
         documents = Corpus.of(texts + unlabelled if k else texts, vectors_of)
-        model = _new_model(self, vectors_of, documents, len(names), min(k, len(documents) - 1))
+        model = new_model(self, vectors_of, documents, len(names), min(k, len(documents) - 1))
         checked = None
         if isinstance(model, KernelModel):
             held_out, shortfall = model.fit(
@@ -378,8 +370,10 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         folder : str or Path
             It is made if need be.
         """
+        from hubnotes.retrieval.storage import save_classifier
+
         check_is_fitted(self)
-        _save(self, folder)
+        save_classifier(self, folder)
 
     @classmethod
     def load(cls, folder: Path | str, **changes: Any) -> Self:
@@ -392,15 +386,18 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         changes : keywords
             New values of `device`, `cache` or `progress`, or the new place of a moved `encoder` or `reader`.
         """
+        from hubnotes.retrieval.storage import load_classifier
+
         for name in changes:
             check_choice(name, "setting to change", ("encoder", "reader", "device", "cache", "progress"))
-        return _load(cls, folder, changes)
+        return load_classifier(cls, folder, changes)
 
 
 # %% ../../nbs/api/retrieval/classifier.ipynb #90a91eb1
-def _new_model(
+def new_model(
     classifier: RetrievalClassifier, vectors_of: TextVectors, corpus: Corpus, n_classes: int, k: int
 ) -> KernelModel | PairModel:
+    """The model that the parameters ask for, yet to be fitted."""
     if classifier.reader is None:
         return KernelModel(vectors_of, corpus, k=k, reduction=classifier.reduction)
     from hubnotes.retrieval.pair_model import PairModel  # faiss and torch clash on macOS, so only when asked for
@@ -422,78 +419,3 @@ def _refuse_unused_settings(classifier: RetrievalClassifier) -> None:
         if getattr(classifier, name) not in (None, getattr(RetrievalClassifier(), name)):
             remedy = "leave out reader" if classifier.reader else "pass a reader to train the paper's model"
             raise ValueError(f"{name} has no use for this model. Leave it out, or {remedy}.")
-
-
-# %% ../../nbs/api/retrieval/classifier.ipynb #9cea10e7
-def _save(classifier: RetrievalClassifier, folder: Path | str) -> None:
-    corpus, parameters = classifier.model_.corpus, classifier._fitted_with | {"device": None}
-    for name in ("encoder", "reader"):
-        if (model := parameters[name]) is not None:
-            parameters[name] = str(Path(model).resolve() if Path(model).is_dir() else model)
-    arrays = {
-        "classes": classifier.classes_.astype(str) if classifier.classes_.dtype.kind == "O" else classifier.classes_,
-        "texts": json_array(corpus.texts),
-        "vectors": corpus.vectors,
-        "numbers": corpus.numbers,
-        "probe": classifier.vectors_of_([_PROBE]),
-        **({} if classifier.given_ is None else {"given": classifier.given_}),
-        **{
-            f"labels.{name}": array
-            for name, array in (vars(classifier._labels) if classifier._labels else {}).items()
-            if name != "given"
-        },
-        **{f"model.{name}": array for name, array in classifier.model_.arrays().items()},
-    }
-    parameters = {name: value.item() if isinstance(value, np.generic) else value for name, value in parameters.items()}
-    settings = {
-        "parameters": parameters,
-        "k": classifier.model_.k,
-        "n_labelled": classifier.n_labelled_,
-        "n_given": corpus.n_given,
-        "conventions": classifier.vectors_of_.conventions,
-    }
-    save_arrays(Path(folder, CLASSIFIER_FILE), arrays, settings, kind=_FORMAT, version=_VERSION)
-
-
-# %% ../../nbs/api/retrieval/classifier.ipynb #ce5c96f3
-_SAME_VECTOR = 2e-3  # what another machine's rounding may change
-
-
-def _saved_encoders(classifier: RetrievalClassifier, conventions: dict[str, str] | None) -> Iterator[TextVectors]:
-    """The ways in which a saved classifier may have used its encoder."""
-    yield (declared := classifier._text_vectors(str(classifier.encoder), **conventions or {}))
-    if conventions is None:  # format 1 pooled the bare network, and knew the prefixes of fewer models
-        for prefix, pooling in product(dict.fromkeys([declared.encoder.prefix, ""]), POOLINGS):
-            yield classifier._text_vectors(str(classifier.encoder), pooling=pooling, prefix=prefix)
-
-
-Loaded = TypeVar("Loaded", bound=RetrievalClassifier)
-
-
-def _load(kind: type[Loaded], folder: Path | str, changes: dict[str, Any]) -> Loaded:
-    with load_arrays(Path(folder, CLASSIFIER_FILE), kind=_FORMAT, version=_VERSION) as (arrays, settings):
-        loaded = kind(**settings["parameters"] | changes)
-        for vectors_of in _saved_encoders(loaded, settings.get("conventions")):
-            probe = vectors_of([_PROBE])
-            if probe.shape == arrays["probe"].shape and np.allclose(probe, arrays["probe"], atol=_SAME_VECTOR):
-                break
-        else:
-            raise ValueError(
-                f"{loaded.encoder} is not the encoder that {folder} was fitted with. Pass that one as encoder=."
-            )
-        corpus = Corpus(
-            json.loads(arrays["texts"].tobytes()), arrays["vectors"], arrays["numbers"], settings["n_given"]
-        )
-        loaded.classes_, loaded.n_labelled_ = arrays["classes"], settings["n_labelled"]
-        loaded.given_, loaded._labels = arrays.get("given"), None
-        loaded.several_ = "model.link" in arrays
-        if "labels.rows" in arrays:
-            loaded._labels = Labels(
-                arrays["labels.rows"], arrays["given"], arrays["labels.held_out"], arrays["labels.shortfall"]
-            )
-        loaded.vectors_of_, loaded._fitted_with = vectors_of, loaded.get_params()
-        loaded.model_ = _new_model(loaded, vectors_of, corpus, len(loaded.classes_), settings["k"])
-        loaded.model_.restore(
-            {name.removeprefix("model."): arrays[name] for name in arrays if name.startswith("model.")}
-        )
-    return loaded

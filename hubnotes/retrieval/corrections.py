@@ -49,9 +49,12 @@ def read_corrections(path: Path, reading: Reading) -> list[Source]:
         raise FileNotFoundError(f"There is no file {path}.")
     if not (columns := _correction_columns(path, reading.encoding)):
         raise ValueError(f"{path} has no corrections. Write labels in its column {CORRECTION!r}, or leave it out.")
-    readings = (
-        replace(reading, columns={**reading.columns, "label": name}, no_header=False, sheet=None) for name in columns
+    # The rows to label next have their whole text in one column, whatever the input's were called.
+    is_to_label = {"row", "text", "margin"} <= set(
+        read_table(path, Reading(encoding=reading.encoding), [CORRECTION]).cells
     )
+    named = {"text": "text"} if is_to_label else reading.columns
+    readings = (replace(reading, columns={**named, "label": name}, no_header=False, sheet=None) for name in columns)
     return [
         read_items(path, each, roles=("text", "label"), needed=("text", "label"), with_title=True) for each in readings
     ]

@@ -24,16 +24,22 @@ __all__ = ["Classified", "classify_files"]
 
 
 # %% ../../nbs/api/retrieval/files.ipynb #fb7dcc7a
-def _read_texts(path: Path | str, reading: Reading, *, labels: str = "unused") -> Source:
+def _read_texts(path: Path | str, reading: Reading, *, labels: str = "unused", with_title: bool = True) -> Source:
     """`labels` are "needed", "welcome" or "unused"."""
     roles, needed = (
         ["text"] if labels == "unused" else ["text", "label"],
         ["text", "label"] if labels == "needed" else ["text"],
     )
-    source = read_items(path, reading, roles=roles, needed=needed, with_title=True)
+    source = read_items(path, reading, roles=roles, needed=needed, with_title=with_title)
     if not isinstance(source.items.contents[0], str):
         raise ValueError(f"{path} holds no texts.")
     return source
+
+
+def _load(folder: Path | str, settings: dict[str, Any]) -> Any:
+    from hubnotes.retrieval.classifier import RetrievalClassifier
+
+    return RetrievalClassifier.load(folder, **settings)
 
 
 def _rows_of(source: Source | None) -> pd.DataFrame:
@@ -172,20 +178,23 @@ def classify_files(
             f"--corrections needs a new fit, but {labelled} is a saved classifier. Give the table of labelled texts."
         )
     examples = None if saved else _read_texts(labelled, reading, labels="needed")
-    asked = _read_texts(new, reading, labels="needed" if saved and "label" in reading.columns else "welcome")
-    unlabelled = _read_texts(corpus, reading) if corpus else None
+    classifier = _load(labelled, settings) if saved else None
+    titles = classifier is None or classifier.given_ is not None  # one of format 1 was fitted without them
+    asked = _read_texts(
+        new, reading, labels="needed" if saved and "label" in reading.columns else "welcome", with_title=titles
+    )
+    unlabelled = _read_texts(corpus, reading, with_title=titles) if corpus else None
     corrected = [source for path in corrections for source in read_corrections(path, reading)]
     known, others = _labelled_rows(examples, corrected) if examples else (_rows_of(None), _rows_of(None))
     documents = pd.concat([others, _rows_of(unlabelled)])
-    from hubnotes.retrieval.classifier import RetrievalClassifier  # slow to import, so the files are checked first
+    if classifier is None:
+        from hubnotes.retrieval.classifier import RetrievalClassifier  # slow to import, so the files are checked first
 
-    if examples:
         classifier = RetrievalClassifier(**settings).fit(
             known["text"], known["label"].tolist(), corpus=documents["text"].tolist()
         )
         places = {"labelled": known["place"].tolist(), "corpus": documents["place"].tolist()}
     else:
-        classifier = RetrievalClassifier.load(labelled, **settings)
         earlier = [
             f"saved classifier, corpus {row}"
             for row in range(classifier.model_.corpus.n_given - classifier.n_labelled_)
