@@ -8,7 +8,7 @@ demo: .venv/installed  ## Train on digits, measure hubs and explanations, write 
 	$(BIN)/hubnotes run hubs
 
 test: .venv/installed  ## Run the tests; those on real data sets run if HUBNOTES_DATA has them
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lab: .venv/installed  ## Open the notebooks in JupyterLab
 	$(BIN)/jupyter lab nbs

@@ -154,6 +154,12 @@ def test_the_code_is_still_that_which_the_runs_of_0_2_0_are_matched_with():
     assert dict(zip(UNCHANGED, map(code_hash, code), strict=True)) == UNCHANGED
 
 
+def test_the_hash_is_the_same_wherever_python_is_installed(monkeypatch):
+    before = code_hash(retrieval.fit)
+    monkeypatch.setattr(code_module, "_LIBRARY_FOLDERS", [*code_module._LIBRARY_FOLDERS, "elsewhere"])
+    assert code_hash(retrieval.fit) == before
+
+
 def test_trainings_stored_by_0_2_0_are_found_and_equal_new_ones(settings, tmp_path):
     shutil.copytree(STORED, settings.store)
     found, cells = run_grid(settings)

@@ -24,7 +24,7 @@ UNCHANGED = {
     "ResNet18": "220d2dcb65b07842",
     "TextCNN": "475a8e57afed9221",
     "PretrainedEncoder": "9747e5710b148074",
-    "retrieval": "c9187cf31839ab83",
+    "retrieval": "587bc284fffaf328",
     "texts": "06804e357af15074",
 }
 

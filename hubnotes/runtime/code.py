@@ -148,7 +148,13 @@ def _is_installed(module: str) -> bool:
 
 
 # %% ../../nbs/api/runtime/code.ipynb #6fed9dae
-_WITHOUT_EFFECT = ("hubnotes.data.checks.", "hubnotes.runtime.work.", "hubnotes.runtime.files.", "hubnotes.search.")
+_WITHOUT_EFFECT = (
+    "hubnotes.data.checks.",
+    "hubnotes.runtime.work.",
+    "hubnotes.runtime.files.",
+    "hubnotes.runtime.code.",
+    "hubnotes.search.",
+)
 _PLAIN = (type(None), int, float, complex, str, bytes, range, slice, np.generic, np.dtype, re.Pattern)
 
 
