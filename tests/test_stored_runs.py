@@ -26,6 +26,7 @@ from hubnotes.experiments.released import UNCHANGED
 from hubnotes.experiments.study import run_grid, summarise
 from hubnotes.experiments.tables import paired, to_latex
 from hubnotes.report.plots import plot_by_seed, plot_means, plot_points
+from hubnotes.runtime import code as code_module
 from hubnotes.runtime.code import code_hash
 
 pytestmark = pytest.mark.filterwarnings("ignore::hubnotes.CollapseWarning")
