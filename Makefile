@@ -34,6 +34,7 @@ notebooks: .venv/installed  ## Run the API notebooks and guides; SAVE=--save ref
 docs: .venv/installed  ## Build the site into _docs
 	@command -v quarto >/dev/null || { echo "make docs needs Quarto: https://quarto.org, or conda-forge's quarto" >&2; exit 1; }
 	PYTHONPATH=$(CURDIR)/tools $(BIN)/nbdev-docs
+	$(BIN)/python tools/finish_site.py _docs
 
 # The saved galleries show only data that may be passed on.
 SHOW := -p show "[fashion_mnist, news_sample]"
@@ -57,5 +58,6 @@ benchmarks: .venv/installed  ## Time the package beside its peers, on an otherwi
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "hubnotes needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable '.[dev]'
+	@echo "Installing into .venv: about 7 GB, and some minutes."
+	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@

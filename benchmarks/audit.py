@@ -1,8 +1,10 @@
 """The audit beside faiss, and each reduction beside a plain search: python benchmarks/audit.py [audit] [reductions]
 
-Each audit runs in a new process, start-up included. Peak memory needs Linux.
+Each audit runs in a new process, start-up included. Peak memory needs Linux. faiss's time is scaled up from 2,000
+queries.
 """
 
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -24,16 +26,17 @@ def judged_queries(gallery):
 
 def audits(folder):
     hn.audit(embeddings(12_000), reductions=["csls"])  # compiles, once for each installation
-    for count in (2000, 100_000):
+    for count in (2000, 100_000, 1_000_000):
         np.save(path := folder / "vectors.npy", embeddings(count))
         command = Path(sys.executable).with_name("hubnotes")
         seconds, memory = in_new_process(command, "audit", path, "--out", folder / "page.html")
-        search = (
-            "import faiss, numpy, sys; x = numpy.load(sys.argv[1]); faiss.knn(x, x, 11, faiss.METRIC_INNER_PRODUCT)"
-        )
-        peer, _ = in_new_process(sys.executable, "-c", search, path)
+        search = "import faiss, numpy, sys, time; x = numpy.load(sys.argv[1]); started = time.perf_counter(); "
+        search += "faiss.knn(x[:2000], x, 11, faiss.METRIC_INNER_PRODUCT); print(time.perf_counter() - started)"
+        peer = float(subprocess.check_output([sys.executable, "-c", search, path])) * count / 2000
         row = {"vectors": count, "interface": "command", "seconds": seconds, "peak MB": memory}
         yield row | {"faiss leave-one-out seconds": peer}
+        if count == 1_000_000:
+            return
         np.savez(asking := folder / "queries.npz", **judged_queries(np.load(path)))
         seconds, memory = in_new_process(
             command, "audit", path, "--queries", asking, "--out", folder / "page.html", "--save-fix", folder / "fix.npz"

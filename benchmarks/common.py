@@ -52,6 +52,5 @@ def report(name, rows):
     for row in rows:
         print({key: round(value, 3) if isinstance(value, float) else value for key, value in row.items()}, flush=True)
         collected.append(row | {"machine": machine})
-    table = pd.DataFrame(collected)
-    write_text(RESULTS / f"{name}.csv", to_safe_csv(table.round(4)))
-    return table
+        write_text(RESULTS / f"{name}.csv", to_safe_csv(pd.DataFrame(collected).round(4)))
+    return pd.DataFrame(collected)

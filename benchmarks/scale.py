@@ -1,6 +1,6 @@
 """The first call, growth with the size, and the approximate search: python benchmarks/scale.py [PART]...
 
-The parts are first_call, growth and approximate; gpu runs only where there is a CUDA device.
+The parts are first_call, growth, graph, corners and busy; gpu runs only where there is a CUDA device.
 """
 
 import os
@@ -8,10 +8,12 @@ import subprocess
 import sys
 import tempfile
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
+import filelock
 import numpy as np
-from common import report, timed
+from common import in_new_process, report, timed
 
 import hubnotes as hn
 
@@ -32,10 +34,13 @@ def first_call(folder):
     for name, call, count in [
         ("hubnotes", ours, 1000),
         ("faiss", theirs, 1000),
-        ("hubnotes, first ever (compiles)", ours, 20_000),
+        ("hubnotes, first ever", ours, 20_000),
         ("hubnotes", ours, 20_000),
         ("faiss", theirs, 20_000),
     ]:
+        for lock in folder.rglob("compiling.lock"):
+            with filelock.FileLock(lock):  # waits for the process that compiles
+                pass
         printed = subprocess.check_output([sys.executable, "-c", FIRST_CALL.format(call), str(count)], env=environment)
         first, second = map(float, printed.split())
         yield {"library": name, "vectors": count, "first seconds": first, "second seconds": second}
@@ -72,24 +77,62 @@ def growth(folder):
         }
 
 
-def approximate(folder):
-    """Leave-one-out. The recall is checked against the whole exact result."""
-    rows = curved(folder / "rows.npy", 300_000)
-    for count in (50_000, 300_000):
-        hn.knn(rows[:10_000], approximate=0.5, device="cpu")
-        exact_seconds, exact = timed(lambda count=count: hn.knn(rows[:count], device="cpu"))
-        for target in (0.8, 0.95):
-            seconds, found = timed(lambda count=count, target=target: hn.knn(rows[:count], approximate=target))
-            yield {
-                "vectors": count,
-                "target": target,
-                "reported recall": found.recall,
-                "true recall": float((found.distances <= exact.distances[:, -1:]).mean()),
-                "skewness": hn.hubness(found).skewness,
-                "exact skewness": hn.hubness(exact).skewness,
-                "seconds": seconds,
-                "exact seconds": exact_seconds,
-            }
+def graph(_):
+    """Leave-one-out under the cosine, beside PyNNDescent with the fewest neighbours that reach the same target."""
+    from pynndescent import NNDescent
+    from search_cases import picture_places
+
+    rows = picture_places("fashion_mnist", 20_000)
+    hn.knn(rows[:12_000], approximate=0.5), NNDescent(rows[:3000], metric="cosine")  # both compile
+    exact_seconds, exact = timed(lambda: hn.knn(rows, device="cpu"))
+    row = {"vectors": len(rows), "exact seconds": exact_seconds, "exact skewness": hn.hubness(exact).skewness}
+
+    def measures(indices, seconds):
+        found = hn.Neighbors(indices, n_gallery=len(rows))
+        recall = (indices[:, :, None] == exact.indices[:, None]).any(axis=2).mean()
+        return row | {"seconds": seconds, "true recall": recall, "skewness": hn.hubness(found).skewness}
+
+    seconds, found = timed(lambda: hn.knn(rows, approximate=0.95, device="cpu"))
+    yield {"library": "hubnotes"} | measures(found.indices, seconds) | {"reported recall": found.recall}
+    for count in range(18, 51, 4):
+        seconds, peer = timed(lambda count=count: NNDescent(rows, metric="cosine", n_neighbors=count, random_state=0))
+        lists = peer.neighbor_graph[0]
+        others = np.argsort(lists == np.arange(len(rows))[:, None], axis=1, kind="stable")[:, :10]
+        yield {"library": f"PyNNDescent, {count}"} | (last := measures(np.take_along_axis(lists, others, 1), seconds))
+        if last["true recall"] >= 0.95:
+            return
+
+
+def corners(_):
+    """Each as a multiple of the plain case."""
+    rng = np.random.default_rng(0)
+    for count, reduction in [(30_000, None), (8000, "mutual_proximity")]:
+        rows = rng.standard_normal((count, 64), dtype="f")
+        with_copies = np.where(rng.random((count, 1)) < 0.3, rows[0], rows)
+        plain, copies = (
+            timed(partial(hn.knn, each, reduction=reduction), repeats=2)[0] for each in (rows, with_copies)
+        )
+        yield {"case": f"30% copies of one row, {reduction or 'no reduction'}", "times": copies / plain}
+
+    def add(count):
+        index = hn.Index(rows[:1])
+        for row in rows[1:count]:
+            index.add([row])
+        return index.search(rows[:1])
+
+    yield {"case": "8,000 single adds, over 800", "times": timed(partial(add, 8000))[0] / timed(partial(add, 800))[0]}
+
+
+def busy(folder):
+    """`hubnotes run hubs` alone, and beside one process that spins."""
+    command = [Path(sys.executable).with_name("hubnotes"), "run", "hubs", "--out", folder, "-p", "store"]
+    alone, _ = in_new_process(*command, folder / "alone")
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as spinning:
+        try:
+            beside, _ = in_new_process(*command, folder / "beside")
+        finally:
+            spinning.kill()
+    yield {"alone seconds": alone, "beside seconds": beside, "times": beside / alone}
 
 
 def gpu(_):
@@ -111,7 +154,7 @@ def gpu(_):
 if __name__ == "__main__":
     from torch.cuda import is_available
 
-    parts = {part.__name__: part for part in (first_call, growth, approximate, *[gpu] * is_available())}
+    parts = {part.__name__: part for part in (first_call, growth, graph, corners, busy, *[gpu] * is_available())}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:
             report(name, parts[name](Path(scratch)))

@@ -3,9 +3,11 @@
 from functools import cache
 
 import numpy as np
+import torch
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 import hubnotes as hn
+from hubnotes.data.download import data_home
 from hubnotes.data.public import load_glove, split_words
 from hubnotes.experiments.hubs import learn, split
 from hubnotes.experiments.profiles import read_settings
@@ -106,3 +108,15 @@ def cases(groups):
                 "k": k,
             }
             yield case, rows[:count], rows[count : count + n_queries]
+
+
+def picture_places(dataset, n_pictures):
+    """ResNet-18's third stage at the 16 places of pictures enlarged to 64 pixels: 256 dimensions."""
+    path = data_home() / f"places-{dataset}-{n_pictures}.npy"
+    if not path.exists():
+        net = hn.ResNet18(size=64).eval()
+        stages = torch.nn.Sequential(*net.blocks[:6])
+        stages.register_forward_pre_hook(lambda _, images: net.stem(*images))
+        maps = hn.embed(stages, hn.load_dataset(dataset).items[:n_pictures])
+        np.save(path, shuffled(maps.reshape(n_pictures, 256, -1).transpose(0, 2, 1).reshape(-1, 256)))
+    return np.load(path)

@@ -4,11 +4,15 @@ project:
 
 format:
   html:
-    theme: cosmo
+    theme: default  # the others load fonts from elsewhere
+    css: site.css
     toc: true
+    toc-location: left
+    lightbox: true
     code-overflow: wrap
     grid:
-      body-width: 1000px
+      body-width: 1100px
+      margin-width: 0px
     html-math-method: mathml  # needs no script from elsewhere
 
 website:
@@ -16,27 +20,44 @@ website:
   navbar:
     search: true
   sidebar:
-    style: floating
+    style: docked
     collapse-level: 2
     contents:
       - index.ipynb
-      - section: Guides
+      - section: Your embeddings
+        contents: [guides/audit.ipynb, guides/ship.ipynb, guides/scale.ipynb]
+      - section: Your texts
+        contents: [guides/classify.ipynb]
+      - section: Your research
+        contents: [guides/experiments.ipynb, guides/explain.ipynb, guides/extend.ipynb, guides/batches.ipynb]
+      - section: Look up
         contents:
-          - guides/audit.ipynb
-          - guides/ship.ipynb
-          - guides/explain.ipynb
-          - guides/classify.ipynb
-          - guides/scale.ipynb
-          - guides/experiments.ipynb
-          - guides/extend.ipynb
-          - guides/batches.ipynb
+          - guides/reference.ipynb
+          - guides/command.ipynb
+          - guides/glossary.ipynb
           - guides/how_it_works.ipynb
-          - guides/findings.ipynb
-          - guides/findings_retrieval.ipynb
           - guides/performance.ipynb
           - guides/limits.ipynb
-          - guides/contributing.ipynb
       - section: Experiments
-        contents: experiments/*
-      - section: API
-        contents: api/**
+        contents:
+          - section: The study of hubs
+            contents:
+              - guides/findings.ipynb
+              - experiments/hubs.ipynb
+              - experiments/hub_anatomy.ipynb
+              - experiments/small_gallery.ipynb
+              - experiments/remedies.ipynb
+          - section: The study of retrieval
+            contents:
+              - guides/findings_retrieval.ipynb
+              - experiments/retrieval.ipynb
+              - experiments/corpus_size.ipynb
+              - experiments/few_labels.ipynb
+              - experiments/evidence.ipynb
+              - experiments/trust.ipynb
+          - section: The audit
+            contents: [experiments/audit.ipynb, experiments/retrieval_fixes.ipynb]
+      - section: Internals
+        contents:
+          - guides/contributing.ipynb
+          - auto: api/**

@@ -25,6 +25,7 @@ import hubnotes as hn
 from hubnotes.cli.main import main
 from hubnotes.data.download import data_home
 from hubnotes.encoders.fingerprint import encoder_fingerprint
+from hubnotes.encoders.onnx_layers import Stack
 from hubnotes.encoders.pictures import picture_encoder
 from hubnotes.report.files import audit_files
 from hubnotes.retrieval.vectors import TextVectors
@@ -249,3 +250,42 @@ def test_siglip_matches_captions_with_pictures(tmp_path, monkeypatch, capsys):
     tokens = AutoProcessor.from_pretrained(SIGLIP)(text=captions, padding="max_length", return_tensors="pt")
     expected = AutoModel.from_pretrained(SIGLIP).get_text_features(**tokens).pooler_output.detach()
     np.testing.assert_allclose(hn.embed(SIGLIP, captions), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["Bert", "Roberta", "XLMRoberta", "MPNet"])
+def test_the_layers_in_onnx_runtime_give_the_models_own_states(kind):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 96}
+    model = getattr(transformers, f"{kind}Model")(getattr(transformers, f"{kind}Config")(vocab_size=99, **sizes)).eval()
+    with torch.no_grad():
+        for weights in model.parameters():
+            weights += 0.1 * torch.randn_like(weights)  # biases start at zero, which would hide a lost one
+        ids = torch.randint(3, 99, (3, 17))
+        true = model(input_ids=ids).last_hidden_state
+        torch.testing.assert_close(Stack(model, int8=False)(ids), true, atol=1e-4, rtol=1e-4)
+        assert 0 < (Stack(model, int8=True)(ids) - true).norm() / true.norm() < 0.05
+
+
+def test_many_texts_get_the_librarys_vectors_and_a_hook_is_never_bypassed(monkeypatch):
+    texts = [*hn.load_dataset("news_sample").items, ""]
+    encoder = hn.PretrainedEncoder("sentence-transformers/all-MiniLM-L6-v2")
+    monkeypatch.setattr("hubnotes.encoders.pretrained._WORTH_A_GRAPH", 0)
+    with monkeypatch.context() as patched:
+        patched.setattr(encoder.model, "forward", None)
+        vectors = hn.embed(encoder, texts, device="cpu")
+    np.testing.assert_allclose(vectors, SentenceTransformer(encoder.name).encode(texts), atol=2e-6)
+    encoder.model.encoder.layer[0].output.register_forward_hook(lambda *hooked: 2 * hooked[-1])
+    assert np.abs(hn.embed(encoder, texts[:9], device="cpu") - vectors[:9]).max() > 0.01
+
+
+def test_an_int8_vector_does_not_depend_on_its_batch_and_never_meets_a_true_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("HUBNOTES_DATA", str(tmp_path))
+    texts = list(hn.load_dataset("news_sample").items)
+    vectors_of = TextVectors("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    true = vectors_of(texts, keep=True)
+    vectors_of.use_int8_where_safe(texts)
+    alone, together = np.vstack([vectors_of([text]) for text in texts[::9]]), vectors_of(texts, keep=True)
+    np.testing.assert_allclose(alone, together[::9], atol=1e-6)
+    assert 0.98 < np.vecdot(together, true).min() < 0.99999 and len(list(tmp_path.rglob("*.sqlite"))) == 2
+    vectors_of.use_int8_where_safe(["The same words.", "the same  words."])  # the rounding is all that would differ
+    assert vectors_of.int8 == [False]

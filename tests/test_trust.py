@@ -88,12 +88,28 @@ def test_a_saved_classifier_keeps_its_reports_and_an_old_one_says_to_refit(fitte
     assert not hasattr(old, "quality_") and len(old.explain(["A goal."]))
 
 
-def test_a_classifier_of_format_2_opens_and_says_the_same():
-    stored = Path(__file__).parent / "stored/classifier-2"
+@pytest.mark.parametrize(("name", "tolerance"), [("2", 1e-3), ("2-several", 1e-3), ("3", 0.05)])  # 3 is in int8
+def test_a_stored_classifier_opens_and_says_the_same(name, tolerance):
+    stored = Path(__file__).parent / f"stored/classifier-{name}"
     expected, loaded = json.loads((stored / "results.json").read_text()), hn.RetrievalClassifier.load(stored)
-    np.testing.assert_allclose(loaded.predict_proba(expected["texts"]), expected["probabilities"], atol=1e-3)
-    np.testing.assert_allclose(loaded.review(expected["texts"])["novelty"], expected["novelty"], atol=0.02)
+    np.testing.assert_allclose(loaded.predict_proba(expected["texts"]), expected["probabilities"], atol=tolerance)
+    np.testing.assert_allclose(
+        loaded.review(expected["texts"])["novelty"], expected["novelty"], atol=0.02 + 2 * tolerance
+    )
     assert loaded.quality_.accuracy == pytest.approx(expected["accuracy"])
+
+
+def test_joined_encoders_and_their_precision_are_saved(tmp_path):
+    names = [MINILM, TINY]
+    for int8 in (True, False):
+        fitted = hn.RetrievalClassifier(encoder=names, int8=int8, device="cpu").fit(TEXTS[::4], CLASSES[::4])
+        fitted.save(tmp_path)
+        loaded = hn.RetrievalClassifier.load(tmp_path)
+        assert loaded.vectors_of_.int8 == [int8, int8] and loaded.model_.corpus.vectors.shape[1] == 384 + 128
+        np.testing.assert_allclose(loaded.predict_proba(TEXTS[1::4]), fitted.predict_proba(TEXTS[1::4]), atol=1e-5)
+        assert loaded.score(TEXTS[1::4], CLASSES[1::4]) > 0.8
+    with pytest.raises(ValueError, match="is not the encoder"):
+        hn.RetrievalClassifier.load(tmp_path, encoder=names[::-1])
 
 
 def test_wrong_and_conflicting_labels_are_listed():
@@ -130,7 +146,7 @@ def test_several_labels_as_lists_or_joined(tmp_path, monkeypatch, capsys):
     peer = OneVsRestClassifier(LogisticRegression(C=10)).fit(hn.embed(MINILM, texts), known)
     assert len(classifier.classes_) == 3
     assert classifier.score(new_texts, truth) > peer.score(hn.embed(MINILM, new_texts), wanted) - 0.05
-    assert classifier.score(new_texts, truth, sample_weight=wanted.sum(axis=1) == 2) > 0
+    assert classifier.score(new_texts, truth, sample_weight=wanted.sum(axis=1) == 2) > 0.4
     assert new().fit(texts, [" ; ".join(each[::-1]) for each in labels]).predict(new_texts).tolist() == predicted
     table = classifier.explain(new_texts[:3])
     np.testing.assert_allclose(

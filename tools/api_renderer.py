@@ -3,10 +3,14 @@
 import inspect
 import re
 import textwrap
+from functools import cached_property
 from itertools import groupby
 
 from fastcore.docscrape import NumpyDocString
 from nbdev.process import Processor
+
+import hubnotes as hn
+from hubnotes.report.report import Report
 
 SECTIONS = ["Summary", "Extended", "Parameters", "Attributes", "Returns"]
 
@@ -41,7 +45,7 @@ def _description(value):
 
 
 def _entry(name, value):
-    heading = name if isinstance(value, property) else _signature(name, value)
+    heading = name if isinstance(value, property | cached_property) else _signature(name, value)
     return f"```python\n{heading}\n```\n\n{_description(value)}"
 
 
@@ -60,9 +64,19 @@ class Renderer:
     def _repr_markdown_(self):
         name = self.value.__name__
         entries = [f"### {name}", _entry(name, self.value)]
-        for member in vars(self.value) if inspect.isclass(self.value) else ():
-            value = getattr(self.value, member, None)
+        kinds = getattr(self.value, "__mro__", ())[: -1 if name == "Report" else 1]  # a report inherits its tables
+        for member, value in {member: value for kind in kinds for member, value in vars(kind).items()}.items():
+            value = value if isinstance(value, cached_property) else getattr(self.value, member, None)
+            is_scikit_learns = member.startswith("set_") and member.endswith("_request")
             documented = (inspect.isroutine(value) or isinstance(value, property)) and value.__doc__
-            if documented and not member.startswith("_") and not inspect.ismethoddescriptor(value):
+            if documented and not member.startswith("_") and not is_scikit_learns:
                 entries.append(_entry(f"{name}.{member}", value))
         return "\n\n".join(entries)
+
+
+class PublicNames(Processor):
+    """A cell that is only the heading ### `name` gets that public name's description."""
+
+    def cell(self, cell):
+        if cell.cell_type == "markdown" and (heading := re.fullmatch(r"### `(\w+)`", cell.source.strip())):
+            cell.source = Renderer(Report if heading[1] == "Report" else getattr(hn, heading[1]))._repr_markdown_()

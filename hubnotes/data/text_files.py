@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import chardet
-import clevercsv
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -100,6 +99,8 @@ def find_separator(text: str, names: Sequence[str], *, may_be_lines: bool) -> st
     # The commas of a vector in brackets would outnumber any separator.
     sample = re.sub(r"[\[{][^\]}]*(?:[\]}]|\Z)", "x", "".join(lines).replace("\0", ""))
     possible = [each for each in ",;\t|" if header is None or each in lines[top.index(header)]]
+    import clevercsv  # it takes half a second to import
+
     dialect = clevercsv.Detector().detect(sample[:_SAMPLE_CHARACTERS], delimiters=possible)
     return str(dialect.delimiter) if dialect and dialect.delimiter else possible[0]
 

@@ -10,12 +10,12 @@ from enum import StrEnum
 import numpy as np
 import pandas as pd
 
-from ..data.checks import PRECOMPUTED, Array, Metric, Vectors, is_sparse, squared_norms
-from ..runtime.work import slices
+from ..data.checks import METRICS, PRECOMPUTED, Array, Metric, Vectors, is_sparse, squared_norms
+from ..runtime.work import parts_needed, slices
 from ..search.ties import first_copy
 
 # %% auto #0
-__all__ = ["Cause", "describe_items"]
+__all__ = ["Cause", "describe_items", "with_local_causes"]
 
 # %% ../../nbs/api/diagnosis/causes.ipynb #2cd512cd
 _VARIED_NORMS = 0.02  # their range, as a share of their mean
@@ -30,6 +30,8 @@ class Cause(StrEnum):
     LONG = "large norm"
     SHORT = "small norm"
     CENTRAL = "near the centre"
+    CLUSTER = "middle of a cluster"
+    ALIKE = "queries alike"
     DENSE = "dense region"
 
 
@@ -65,3 +67,25 @@ def describe_items(vectors: Vectors, metric: Metric, k: int) -> pd.DataFrame:
         Cause.CENTRAL: table["centre_percentile"] > _CENTRAL_ABOVE,
     }
     return table.assign(cause=np.select(list(tests.values()), [*map(str, tests)], str(Cause.DENSE)))
+
+
+# %% ../../nbs/api/diagnosis/causes.ipynb #60baef5d
+_QUERIES_LOOKED_AT, _HUBS_LOOKED_AT = 64, 20_000
+
+
+def with_local_causes(
+    described: pd.DataFrame, gallery: Vectors, queries: Vectors, lists: Array, hubs: Array, metric: Metric
+) -> pd.DataFrame:
+    """`lists` are the neighbours of the `queries`, and `hubs` rows of the gallery, the largest first."""
+    if metric not in METRICS or is_sparse(gallery) or is_sparse(queries):
+        return described
+    causes, order = described["cause"].to_numpy(dtype=object, copy=True), np.argsort(lists.ravel(), kind="stable")
+    hubs, slots = hubs[causes[hubs] == Cause.DENSE][:_HUBS_LOOKED_AT], lists.ravel()[order]
+    for hub, first, stop in zip(hubs, *np.searchsorted(slots, [hubs, hubs + 1]), strict=True):
+        asking = order[first : stop : parts_needed(stop - first, _QUERIES_LOOKED_AT)] // lists.shape[1]
+        points = np.vstack([gallery[hub], queries[asking]]).astype(np.float64)
+        if metric != "euclidean":
+            points /= np.linalg.norm(points, axis=1, keepdims=True).clip(np.finfo(float).tiny)
+        squares = squared_norms(points - points[1:].mean(axis=0))
+        causes[hub] = str(Cause.CLUSTER if squares[0] < squares[1:].mean() else Cause.ALIKE)
+    return described.assign(cause=causes.tolist())

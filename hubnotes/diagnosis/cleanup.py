@@ -14,10 +14,11 @@ import pandas as pd
 from ..data.checks import PRECOMPUTED, Array, Metric
 from ..data.items import Items
 from ..hubs.measures import hub_threshold
-from ..hubs.space import Space, places_in
+from ..hubs.space import Space
 from ..index.core import find, index_of
 from ..search.neighbors import Neighbors
 from ..search.score import Rows
+from ..search.searcher import places_of
 from ..search.ties import first_copy
 from .copies import group_copies
 from .evidence import Gain
@@ -53,14 +54,8 @@ def _never_relevant(trial: Trial, leader: Array, lists: Array, seen: Array) -> A
 # %% ../../nbs/api/diagnosis/cleanup.ipynb #a34033a3
 def _next_neighbors(trial: Trial, metric: Metric, merged: Array, extra: int) -> Array:
     kept = np.flatnonzero(~merged)
-    selves = (
-        trial.judged
-        if trial.own_queries
-        else None
-        if trial.queries.selves is None
-        else trial.queries.selves[trial.judged]
-    )
-    own = None if selves is None else np.where(selves >= 0, places_in(kept, len(merged))[selves], -1)
+    selves = trial.selves(trial.judged)
+    own = None if selves is None else places_of(selves, kept, len(merged))
     vectors = trial.gallery.vectors[kept] if merged.any() else trial.gallery.vectors
     index, depth = (
         index_of(Space(vectors, metric, backend=trial.backend)),

@@ -18,7 +18,7 @@ __all__ = ["group_copies"]
 _NEAR = 0.15
 _HALVINGS = 12  # from the median down to one pair in about 10,000
 _RANKS_APART = 3  # near-copies score nearly the same, so they lie close in a list
-_NUMBERS_AT_ONCE = 2**19
+_NUMBERS_AT_ONCE = 2**16
 
 
 def _squares(rows: Rows, first: Array, second: Array) -> Array:
@@ -31,7 +31,8 @@ def _squares(rows: Rows, first: Array, second: Array) -> Array:
 def _near_pairs(rows: Rows, lists: Array) -> tuple[Array, Array, float]:
     """The near-copies that share a list, and the limit of their squared distance."""
     ends = [(lists[:, :-apart].ravel(), lists[:, apart:].ravel()) for apart in range(1, _RANKS_APART + 1)]
-    keys = np.unique(np.concatenate([np.minimum(*pair) * len(rows) + np.maximum(*pair) for pair in ends]))
+    keys = np.sort(np.concatenate([np.minimum(*pair) * len(rows) + np.maximum(*pair) for pair in ends]))
+    keys = keys[np.diff(keys, prepend=-1) > 0]  # np.unique takes ten times as long
     first, second = np.divmod(keys[keys // len(rows) != keys % len(rows)], len(rows))
     if not len(first):
         return first, second, 0.0

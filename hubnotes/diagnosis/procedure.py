@@ -23,7 +23,7 @@ from ..index.core import check_k, index_of
 from ..search.backend import Backend
 from ..search.neighbors import Neighbors
 from .candidates import Candidate, candidate_fixes
-from .causes import describe_items
+from .causes import describe_items, with_local_causes
 from .decision import decide
 from .given import looks_like_distances, with_selves
 from .result import MARKED, Diagnosis
@@ -37,17 +37,23 @@ __all__ = ["SAMPLE_SIZE", "SMALLEST_BANK", "diagnose"]
 SMALLEST_BANK = 100  # real queries
 _FEWEST_TO_TUNE = 40  # distinct queries that can be scored
 _EQUAL_LENGTHS = 1e-3
+_HUGE = 200_000  # items
+_SLOW_TO_FIT = ("alignment", "fnorm", "inverted_softmax", "mutual_proximity", "sinkhorn")
 
 
 def _too_slow(fixes: list[Candidate], trial: Trial) -> dict[Candidate, ValueError]:
-    if trial.own_queries or fixes[0].metric not in METRICS or len(trial.gallery) * len(trial.judged) <= LARGE_JOB:
+    if fixes[0].metric not in METRICS or len(trial.gallery) * len(trial.judged) <= LARGE_JOB:
         return {}
-    reason = ValueError("It is slow at this size, and unlikely to win. Name it in `reductions` to try it.")
-    return {
-        fix: reason
-        for fix in fixes
-        if not fix.exportable or (not fix.query_bank and replace(fix, query_bank=True) in fixes)
-    }
+
+    def is_slow(fix: Candidate) -> bool:
+        if len(trial.gallery) > _HUGE and not fix.query_bank and fix.reduction in _SLOW_TO_FIT:
+            return True
+        has_better_bank = not fix.query_bank and replace(fix, query_bank=True) in fixes
+        return not trial.own_queries and (not fix.exportable or has_better_bank)
+
+    return dict.fromkeys(
+        filter(is_slow, fixes), ValueError("It is slow at this size. Name it in `reductions` to try it.")
+    )
 
 
 def _try_fixes(
@@ -87,6 +93,15 @@ def _searchable(items: Items, name: str, metric: Metric) -> Items:
 # %% ../../nbs/api/diagnosis/procedure.ipynb #786cb146
 SAMPLE_SIZE = 4000
 _FEWEST_SAMPLED = 100
+_PAIRS_SEARCHED, _LEAST_SEARCHED = _HUGE**2, 20_000  # by default; pairs of a query and an item, and queries
+
+
+def _queries_to_search(max_queries: int | None, count: int, n_items: int, backend: Backend) -> int:
+    if max_queries is not None:
+        return check_count(max_queries, "max_queries", minimum=_FEWEST_SAMPLED)
+    if backend.approximate or backend.scheduler is not None:
+        return count
+    return max(_PAIRS_SEARCHED // n_items, _LEAST_SEARCHED)
 
 
 def diagnose(
@@ -121,7 +136,7 @@ def diagnose(
         queries = with_selves(queries, gallery)
     k = check_k(k, len(gallery), leave_one_out=queries is None or queries.selves is not None)
     count = len(gallery if queries is None else queries)
-    most = count if max_queries is None else check_count(max_queries, "max_queries", minimum=_FEWEST_SAMPLED)
+    most = _queries_to_search(max_queries, count, len(gallery), backend)
     sample_size = min(check_count(sample_size, "sample_size"), most)
     trial = plan_trial(gallery, queries, k, sample_size=sample_size, seed=seed, backend=backend.exact)
 
@@ -144,7 +159,14 @@ def diagnose(
         neighbors=neighbors,
         hubness=measured,
         hub_share=share,
-        described=describe_items(gallery.vectors, metric, k),
+        described=with_local_causes(
+            describe_items(gallery.vectors, metric, k),
+            gallery.vectors,
+            asking.vectors,
+            neighbors.indices,
+            measured.hub_rows,
+            metric,
+        ),
         decision=decide(trial, found, has_hubs=has_hubs, tuned=tuned, safe=_safe_fix(gallery, metric)),
         tried=found,
         skipped={str(fix): str(each) for fix, each in outcomes.items() if isinstance(each, ValueError)},

@@ -16,11 +16,14 @@ import psutil
 from ..data.checks import Array, Metric, Vectors, is_sparse
 from ..data.items import Items
 from ..hubs.catalogue import as_steps, reduction_name
-from ..hubs.space import Space, places_in, sample_rows
+from ..hubs.space import Space, sample_rows
 from ..index.core import Index, find, index_of
-from ..runtime.work import progress_bar
+from ..index.fitted import Fitted
+from ..runtime.work import even_slices, progress_bar
 from ..search.backend import Backend
 from ..search.neighbors import Neighbors
+from ..search.score import Best
+from ..search.searcher import places_in, places_of
 from ..search.ties import first_copy
 from .candidates import Candidate
 from .quality import Judge
@@ -46,6 +49,7 @@ def check_room(reduction: Any, gallery: Vectors) -> None:
 
 # %% ../../nbs/api/diagnosis/trial.ipynb #fa29b0ec
 FOLDS = 5
+_ONLY_MOVE, _MOVED_AT_ONCE = ("centering", "whitening", "fnorm"), 2**25  # numbers
 _SHARED_NEIGHBORS = 20  # the most that a published reduction asks of the bank
 
 
@@ -105,15 +109,29 @@ class Trial:
         """The neighbours of some queries, none of which finds itself."""
         if self.own_queries:
             return find(index, None, k or self.k, own=None if len(asked) == len(index) else asked, ties=ties)
-        vectors, selves = self.queries.vectors, self.queries.selves
         whole = np.array_equal(asked, np.arange(len(self.queries)))
-        return find(
-            index,
-            vectors if whole else vectors[asked],
-            k or self.k,
-            own=None if selves is None else selves[asked],
-            ties=ties,
-        )
+        vectors = self.queries.vectors if whole else self.queries.vectors[asked]
+        return find(index, vectors, k or self.k, own=self.selves(asked), ties=ties)
+
+    def selves(self, asked: Array) -> Array | None:
+        """The gallery item that each of these queries is, or -1. None if none can be."""
+        return asked if self.own_queries else None if self.queries.selves is None else self.queries.selves[asked]
+
+    def _search_moved_in_parts(self, space: Space, reduction: Any, asked: Array) -> Array:
+        """For a built-in transform, whose copy of a huge gallery would double or treble the memory."""
+        fitted, best, selves = Fitted.fit(space, reduction), Best.unfilled(len(asked), self.k), self.selves(asked)
+        for part in even_slices(len(space), _MOVED_AT_ONCE // space.gallery.shape[1], at_least=self.k + 1):
+            index = index_of(Space(space.gallery[part], space.metric, backend=self.backend), reduction, fitted.states)
+            own = None if selves is None else places_of(selves, np.arange(part.start, part.stop), len(space))
+            found = find(index, self.queries.vectors[asked], self.k, own=own, ties="shared")
+            best = best.merged(Best(found.distances, found.indices + part.start))
+        return best.items
+
+    def _lists(self, space: Space, reduction: Any, asked: Array) -> Array:
+        if space.gallery.size > 2 * _MOVED_AT_ONCE and reduction in _ONLY_MOVE and not is_sparse(space.gallery):
+            return self._search_moved_in_parts(space, reduction, asked)
+        check_room(reduction, space.gallery)
+        return self.search(index_of(space, reduction), asked).indices
 
     def run(self, fixes: Sequence[Candidate]) -> Iterator[tuple[Candidate, Neighbors | ValueError]]:
         """Each fix's neighbours of the judged queries, or the reason why it does not apply to these vectors."""
@@ -121,12 +139,11 @@ class Trial:
         for fix in progress_bar(fixes, label="comparing fixes"):
             groups, lists = self.groups(fix), np.empty((len(self.judged), self.k), dtype=np.int64)
             try:
-                check_room(fix.reduction, self.gallery.vectors)
                 for group in np.unique(groups).tolist():
                     asked, key = self.judged[groups == group], (fix.metric, fix.query_bank, group)
                     if key not in spaces:
                         spaces[key] = self.space(fix.metric, query_bank=fix.query_bank, held_out=asked)
-                    lists[groups == group] = self.search(index_of(spaces[key], fix.reduction), asked).indices
+                    lists[groups == group] = self._lists(spaces[key], fix.reduction, asked)
                 yield fix, Neighbors(lists, n_gallery=len(self.gallery))
             except ValueError as error:  # zero vectors under the cosine, or a gallery too large to copy
                 yield fix, error

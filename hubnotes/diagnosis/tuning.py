@@ -12,11 +12,12 @@ import numpy as np
 
 from ..data.checks import Array, Metric
 from ..hubs.alignment import Aligner, Alignment
-from ..hubs.space import places_in, sample_rows
+from ..hubs.space import sample_rows
 from ..index.core import index_of
 from ..runtime.work import map_threads, progress_bar
 from ..search.backend import Backend
 from ..search.neighbors import Neighbors
+from ..search.searcher import places_of
 from .candidates import Candidate
 from .evidence import cautious_mean
 from .quality import merit
@@ -51,7 +52,7 @@ def _miniature(trial: Trial) -> tuple[Trial, Array]:
     items = np.union1d(wanted, others[sample_rows(len(others), most - len(wanted), trial.seed)])
     queries = trial.queries.take(asked)
     if (selves := asked if trial.own_queries else queries.selves) is not None:
-        queries = replace(queries, selves=np.where(selves >= 0, places_in(items, len(trial.gallery))[selves], -1))
+        queries = replace(queries, selves=places_of(selves, items, len(trial.gallery)))
     return Trial(trial.gallery.take(items), queries, np.arange(len(asked)), trial.k, backend=Backend("cpu")), chosen
 
 

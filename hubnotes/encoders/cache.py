@@ -25,7 +25,7 @@ from .fingerprint import encoder_fingerprint
 __all__ = ["CachedVectors"]
 
 # %% ../../nbs/api/encoders/cache.ipynb #64914844
-_CHUNK = 1024  # items between two writes
+_CHUNK = 2048  # items between two writes
 _NAME_LENGTH = 24
 _SECONDS_TO_WAIT = 600  # for another process that writes to the cache
 

@@ -5,7 +5,7 @@
 # %% ../../nbs/api/encoders/embedding.ipynb #5bf7599e
 from __future__ import annotations
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,14 +40,14 @@ def _vectors_of(model: nn.Module, inputs: Inputs, rows: Array, target: torch.dev
 
 def _embed_on(target: torch.device, encoder: Encoder, inputs: Inputs, batch_size: int | None, progress: bool) -> Array:
     order = np.arange(len(inputs)) if inputs.lengths is None else np.argsort(-inputs.lengths, kind="stable")
-    batches, spread = [order[part] for part in slices(len(order), batch_size or encoder.recipe.batch_size)], False
-    if target.type == "cpu" and batch_size is None and encoder.cpu_batch_tokens and inputs.lengths is not None:
-        batches = _batches_of_tokens(order, inputs.lengths, encoder.cpu_batch_tokens)
-        spread = len(batches) > 2 * thread_count() and thread_count() >= torch.get_num_threads()
-    with (
-        encoder.to(target).specialised(inputs, training=False) as model,
-        one_thread_each() if spread else nullcontext(),
-    ):
+    batches = [order[part] for part in slices(len(order), batch_size or encoder.recipe.batch_size)]
+    with encoder.to(target).specialised(inputs, training=False) as model, ExitStack() as threads:
+        tokens, spread = getattr(model, "cpu_batch_tokens", None) or encoder.cpu_batch_tokens, False
+        if target.type == "cpu" and tokens and inputs.lengths is not None:
+            batches = batches if batch_size else _batches_of_tokens(order, inputs.lengths, tokens)
+            enough = len(batches) > 2 * thread_count() and thread_count() >= torch.get_num_threads()
+            if spread := enough or model is not encoder:  # a specialised model may have no threads of its own
+                threads.enter_context(one_thread_each())
         run = partial(_vectors_of, model.eval(), inputs, target=target)
         if spread:
             parts = map_threads(run, batches, label="embedding" if progress else "")

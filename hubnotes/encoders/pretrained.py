@@ -6,10 +6,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
 from torch import Tensor, nn
@@ -18,9 +21,10 @@ from transformers import AutoTokenizer, BatchEncoding
 from ..data.checks import Array, as_texts, check_choice, check_count
 from .base import Encoder, Inputs, Recipe, TokenInputs
 from .loading import load_pipeline, longest_input
+from .onnx_layers import MOST_WEIGHT_BYTES, Stack, known_layers
 
 # %% auto #0
-__all__ = ["POOLINGS", "PretrainedEncoder"]
+__all__ = ["POOLINGS", "OnStack", "PretrainedEncoder"]
 
 # %% ../../nbs/api/encoders/pretrained.ipynb #e82d0f27
 _FAMILY_PREFIXES = {
@@ -81,8 +85,28 @@ def _needs_only_ids(first: Any, features: dict[str, Any]) -> bool:
     return others == {"attention_mask"} and not np.any(np.asarray(features.get("token_type_ids", 0)))
 
 
+# %% ../../nbs/api/encoders/pretrained.ipynb #6ec7f93d
+_WORTH_A_GRAPH = 30_000  # tokens
+
+
+class OnStack(Encoder):
+    """`encoder`, with `stack` in place of its layers."""
+
+    cpu_batch_tokens = 320
+
+    def __init__(self, encoder: PretrainedEncoder, stack: Stack) -> None:
+        super().__init__()
+        self.encoder, self.stack = encoder, stack
+
+    def forward(self, batch: Tensor) -> Tensor:
+        lengths, counts = (batch >= 0).sum(dim=1).unique_consecutive(return_counts=True)
+        groups = [ids[:, :length] for ids, length in zip(batch.split(counts.tolist()), lengths, strict=True)]
+        return torch.cat([self.encoder.pooled(ids, self.stack(ids)) for ids in groups])
+
+
 # %% ../../nbs/api/encoders/pretrained.ipynb #528879ff
 POOLINGS = ("mean", "cls", "lasttoken")
+_STEPS_ON_STATES = ("Pooling", "Dense", "Normalize")  # these need only the last layer
 
 
 def _make_bare(pipeline: Any, pooling: str) -> None:
@@ -210,6 +234,38 @@ class PretrainedEncoder(Encoder):
             real = batch >= 0
             ids = batch.masked_fill(~real, self.tokenizer.pad_token_id)
             batch = {"input_ids": ids, "attention_mask": real.long(), **self._shared_features}
-        vectors: Tensor = self._pipeline(dict(batch), task=self._role)["sentence_embedding"]
-        vectors = vectors[:, : self._pipeline.truncate_dim]
+        return self._finished(self._pipeline(dict(batch), task=self._role))
+
+    def _finished(self, features: dict[str, Any]) -> Tensor:
+        vectors: Tensor = features["sentence_embedding"][:, : self._pipeline.truncate_dim]
         return F.normalize(vectors) if self._rescale else vectors
+
+    def pooled(self, ids: Tensor, states: Tensor) -> Tensor:
+        """The vectors of texts with these token `ids`, unpadded, from the `states` of the network's last layer."""
+        features: dict[Any, Any] = {
+            "input_ids": ids,
+            "attention_mask": torch.ones_like(ids),
+            "token_embeddings": states,
+        }
+        features |= self._shared_features
+        for step in list(self._pipeline)[1:]:
+            features = step(features)
+        return self._finished(features)
+
+    def fits_a_stack(self, inputs: Inputs) -> bool:
+        """Whether ONNX Runtime would compute what `forward` does."""
+        if not isinstance(inputs, TokenInputs) or type(self).forward is not PretrainedEncoder.forward:
+            return False
+        plain_steps = all(type(step).__name__ in _STEPS_ON_STATES for step in list(self._pipeline)[1:])
+        if not plain_steps or self._forward_hooks or not inputs.lengths.all() or not known_layers(self.model):
+            return False
+        weights = list(self.model.encoder.parameters())
+        return weights[0].dtype == torch.float32 and sum(each.nbytes for each in weights) < MOST_WEIGHT_BYTES
+
+    @contextmanager
+    def specialised(self, inputs: Inputs, *, training: bool) -> Iterator[nn.Module]:
+        large = inputs.lengths is not None and inputs.lengths.sum() >= _WORTH_A_GRAPH
+        if large and not training and self.fits_a_stack(inputs) and self.model.device.type == "cpu":
+            yield OnStack(self, Stack(self.model, int8=False))
+        else:
+            yield self

@@ -25,6 +25,7 @@ from ..encoders.fingerprint import encoder_fingerprint
 from ..encoders.loading import load_model
 from ..explain.plausibility import merge_classes
 from ..retrieval.classifier import RetrievalClassifier, default_encoder
+from ..retrieval.vectors import encoder_names
 from ..runtime.code import code_hash
 from . import retrieval
 from .profiles import Settings, load_datasets, setting_for
@@ -154,12 +155,15 @@ def _fingerprint(name: str) -> str:
 
 def _described(run: Run) -> dict[str, Any]:
     sizes = {"n_labelled": run.n_labelled, "n_corpus": run.n_corpus, "n_test": len(run.test), "merged": run.merged}
-    return sizes | run.parameters | {"device": check_device(run.parameters["device"])}
+    encoder = " + ".join(encoder_names(run.parameters["encoder"]))
+    return sizes | run.parameters | {"encoder": encoder, "device": check_device(run.parameters["device"])}
 
 
 def _entry(run: Run, settings: Settings, code: list[str]) -> Entry:
     models: dict[str, str] = {
-        name: _fingerprint(run.parameters[name]) for name in ("encoder", "reader") if name in run.parameters
+        name: "".join(map(_fingerprint, encoder_names(run.parameters[name])))
+        for name in ("encoder", "reader")
+        if name in run.parameters
     }
     recipe: dict[str, Any] = {"data": run.dataset.fingerprint, **_described(run), **models}
     texts = code_hash([(part.rows, part.classes) for part in (run.pool, run.test)])

@@ -16,15 +16,15 @@ __all__ = ["UNCHANGED", "stored_or_released"]
 # %% ../../nbs/api/experiments/released.ipynb #1c716f4e
 UNCHANGED = {
     "split": "fbadbdc9af291801",
-    "learn": "a2c4a693207d1af0",
-    "embed_only": "587dc5571e2b2ba7",
+    "learn": "ecfd05d5fe5af232",
+    "embed_only": "a2ef7f8ce56fe1cf",
     "no loss": "070770bbec584041",
     "CrossEntropyLoss": "c2d9d446f2c7859e",
     "TripletLoss": "e52d88f7ca4615a7",
     "ResNet18": "220d2dcb65b07842",
     "TextCNN": "475a8e57afed9221",
-    "PretrainedEncoder": "9747e5710b148074",
-    "retrieval": "587bc284fffaf328",
+    "PretrainedEncoder": "e70ca670ded2fa60",
+    "retrieval": "efbcb27ec5f3ddbd",
     "texts": "06804e357af15074",
 }
 

@@ -94,11 +94,13 @@ def _as_page(notebook: Any, title: str) -> str:
 # %% ../../nbs/api/experiments/runner.ipynb #b56d774d
 # glibc would give the activations back to the system after every batch, which costs a tenth of the training.
 _KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+# torch's threads wait for each other by spinning. Beside another busy process, a long spin starves the awaited one.
+_SHORT_SPIN = {"GOMP_SPINCOUNT": "3000"}
 
 
 def _execute(source: Path, parameters: dict[str, Any]) -> Any:
     logging.getLogger("papermill").setLevel(logging.ERROR)
-    environment = {**_KEEP_MEMORY, **os.environ}
+    environment = {**_KEEP_MEMORY, **_SHORT_SPIN, **os.environ}
     manager = KernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))  # this very interpreter
     manager.start_kernel(env=environment, extra_arguments=["--log-level=ERROR", *_FIGURE_FORMATS])
     try:

@@ -35,6 +35,7 @@ def _default_beta(space: Space, bank_size: int) -> float:
 
 
 # %% ../../nbs/api/hubs/balancing.ipynb #05976447
+_ITEMS_FOR_BANK = 20_000
 _LOWEST_EXPONENT = -60  # of attention; below it, float32 would compute slowly on denormal numbers
 _STARVED = 1e-12  # a bank row that hands out less is summed again in logarithms, without that floor
 
@@ -59,9 +60,13 @@ def _balance(space: Space, beta: float | None, iterations: int, bank_size: int, 
             logs[starved] = logsumexp(np.fmax(base[:, starved], -np.inf) - np.log(collected)[:, None], axis=0)
         return logs
 
-    for _ in range(iterations):
-        by_block = space.map_bank(scale_items, bank_size, rough=space.metric != "dot")  # dot products are not centred
-        last_used, log_v = log_v, log_v - (logsumexp(by_block, axis=0) + np.log(n_bank / len(space)))
+    some = sample_rows(len(space), _ITEMS_FOR_BANK)
+    for steps_left in reversed(range(iterations)):
+        items = some if steps_left and len(some) < len(space) else None
+        by_block = space.map_bank(
+            scale_items, bank_size, items=items, rough=space.metric != "dot"
+        )  # dot is not centred
+        last_used, log_v = log_v, log_v - (logsumexp(by_block, axis=0) + np.log(n_bank / len(some)))
     # The 1 in 1 - cos is in both the base score and this offset, and cancels.
     return {"offset": log_collected / sharpness, "beta": np.array(sharpness), "log_v": last_used}
 

@@ -19,9 +19,9 @@ from ..search.direct import map_base_rows
 from ..search.given import map_given_rows
 from ..search.neighbors import Neighbors
 from ..search.score import Rows, round_score
-from ..search.searcher import Searcher, no_own_rows
+from ..search.searcher import Searcher, no_own_rows, places_of
 from .reduction import Reduction, State, base_to_distance, check_settings
-from .space import Space, places_in, sample_rows
+from .space import Space, sample_rows
 
 # %% auto #0
 __all__ = ["MAX_EMPIRICAL", "MutualProximity"]
@@ -44,7 +44,7 @@ def _normal_fits(metric: Metric, _: slice, base: Array) -> Array:
 
 def _query_fits(queries: Rows, own: Array, gallery: Rows, metric: Metric, size: int) -> Array:
     sample = sample_rows(len(gallery), size)
-    own_in_sample = np.where(own >= 0, places_in(sample, len(gallery))[own], -1)
+    own_in_sample = places_of(own, sample, len(gallery))
     map_rows = map_base_rows if metric in METRICS else map_given_rows
     fits = map_rows(partial(_normal_fits, metric), queries, gallery.subset(sample), metric, own_in_sample)
     return np.concatenate([np.empty((0, 2)), *fits])

@@ -17,10 +17,10 @@ from ..search.direct import map_base_rows
 from ..search.given import GivenSearch, map_given_rows
 from ..search.neighbors import Neighbors
 from ..search.score import Rows, Score
-from ..search.searcher import no_own_rows
+from ..search.searcher import no_own_rows, places_in, places_of
 
 # %% auto #0
-__all__ = ["BANK_SIZE", "LARGE_JOB", "Space", "places_in", "sample_rows"]
+__all__ = ["BANK_SIZE", "LARGE_JOB", "Space", "sample_rows"]
 
 
 # %% ../../nbs/api/hubs/space.ipynb #d579f342
@@ -29,13 +29,6 @@ def sample_rows(count: int, size: int, seed: int = 0) -> Array:
     if count <= size:
         return np.arange(count)
     return np.sort(np.random.default_rng(seed).choice(count, size, replace=False))
-
-
-def places_in(sample: Array, count: int) -> Array:
-    """For each of `count` rows its place in `sample`, or -1."""
-    places = np.full(count, -1)
-    places[sample] = np.arange(len(sample))
-    return places
 
 
 # %% ../../nbs/api/hubs/space.ipynb #296c53c1
@@ -88,7 +81,7 @@ class Space:
     def _in_sample(self, bank_rows: Array | None, sample: Array) -> Array:
         if bank_rows is None or self.bank is None:
             return no_own_rows(len(self))
-        return np.where(bank_rows >= 0, places_in(sample, self.bank.shape[0])[bank_rows], -1)
+        return places_of(bank_rows, sample, self.bank.shape[0])
 
     def bank_sample(self, size: int) -> tuple[Rows, Array]:
         """At most `size` bank rows, and for each gallery item the one to leave out of its statistics, or -1."""

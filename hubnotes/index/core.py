@@ -6,6 +6,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +33,7 @@ from ..hubs.reduction import Reduction
 from ..hubs.space import Space
 from ..search.backend import Backend
 from ..search.neighbors import Neighbors
-from ..search.searcher import no_own_rows
+from ..search.searcher import Searcher, no_own_rows
 from ..search.ties import share_ties
 from .export import Layout
 from .fitted import Fitted, search_metric
@@ -90,12 +92,27 @@ def _private(value: Any, vectors: Vectors) -> Vectors:
     return vectors if on_disk or is_sparse(vectors) else vectors.copy()  # `as_vectors` has copied sparse ones
 
 
-def _joined(vectors: Vectors, new: Vectors) -> Vectors:
-    if is_sparse(vectors):
-        from scipy.sparse import vstack
+@dataclass(eq=False)
+class _IndexRows:
+    """An index's rows and their searcher, and the added vectors and ids that are still `waiting` to join them."""
 
-        return vstack([vectors, type(vectors)(new)], format="csr")
-    return np.concatenate([vectors, new.toarray() if is_sparse(new) else new])
+    vectors: Vectors
+    ids: Array
+    searcher: Searcher
+    waiting: list[tuple[Vectors, Array]] = field(default_factory=list)
+
+    @cached_property
+    def known_ids(self) -> set[Any]:
+        return set(self.ids.tolist())
+
+    def joined(self, added: list[tuple[Vectors, Array]]) -> tuple[Vectors, Array]:
+        parts, ids = zip((self.vectors, self.ids), *added, strict=True)
+        all_ids = id_array([each for some in ids for each in some.tolist()])
+        if is_sparse(self.vectors):
+            from scipy.sparse import vstack
+
+            return vstack([*map(type(self.vectors), parts)], format="csr"), all_ids
+        return np.concatenate([part.toarray() if is_sparse(part) else part for part in parts]), all_ids
 
 
 # %% ../../nbs/api/index/core.ipynb #906ad98b
@@ -122,7 +139,6 @@ class Index:
         The recall to aim at; True means 0.95. False searches exactly.
     """
 
-    ids: Array
     _next_id: int | None
 
     def __init__(
@@ -154,10 +170,27 @@ class Index:
                 f"{step.name} is no inner product and cannot be searched approximately. Try 'nicdm' or 'csls'."
             )
         # What can fail comes first, and so leaves the index as it was.
-        self._searcher = space.backend(fitted.prepare(space.gallery, "gallery"), *fitted.scores(len(space)))
-        self._vectors, self._bank, self._backend = space.gallery, space.bank, space.backend
-        self.fitted, self.metric = fitted, space.metric
-        self.ids, self._next_id = (np.arange(len(space)), len(space)) if ids is None else (ids, None)
+        searcher = space.backend(fitted.prepare(space.gallery, "gallery"), *fitted.scores(len(space)))
+        self._bank, self._backend, self.fitted, self.metric = space.bank, space.backend, fitted, space.metric
+        self._next_id = len(space) if ids is None else None
+        self._rows = _IndexRows(space.gallery, np.arange(len(space)) if ids is None else ids, searcher)
+
+    def _settled(self) -> _IndexRows:
+        """The rows, with those that wait joined to them."""
+        if (rows := self._rows).waiting:
+            vectors, ids = rows.joined(rows.waiting)
+            searcher = self._backend(self.fitted.prepare(vectors, "gallery"), *self.fitted.scores(len(ids)))
+            rows = self._rows = _IndexRows(vectors, ids, searcher)
+        return rows
+
+    @property
+    def ids(self) -> Array:
+        """The rows' ids, in their order."""
+        return self._settled().ids
+
+    @property
+    def _searcher(self) -> Searcher:
+        return self._settled().searcher
 
     @property
     def reduction(self) -> Reduction | tuple[Reduction, ...]:
@@ -165,10 +198,10 @@ class Index:
         return self.fitted.steps if len(self.fitted.steps) > 1 else self.fitted.last[0]
 
     def __len__(self) -> int:
-        return len(self.ids)
+        return len(self._rows.known_ids if self._rows.waiting else self._rows.ids)
 
     def __repr__(self) -> str:
-        size = f"{len(self):,} x {self._vectors.shape[1]}"
+        size = f"{len(self):,} x {self._rows.vectors.shape[1]}"
         return f"Index({size}, metric={name_of(self.metric)!r}, reduction={reduction_name(self.fitted.steps)})"
 
     def search(self, queries: Any = None, *, k: int = 10, ties: str = "first") -> Neighbors:
@@ -183,7 +216,7 @@ class Index:
         ties : {"first", "shared"}, default "first"
             Whether equal distances go to the lower row, or are drawn by lot.
         """
-        queries = None if queries is None else as_queries(queries, "queries", self._vectors, self.metric)
+        queries = None if queries is None else as_queries(queries, "queries", self._rows.vectors, self.metric)
         found = find(self, queries, check_k(k, len(self), leave_one_out=queries is None), ties=ties)
         found.gallery_ids = self.ids
         return found
@@ -200,7 +233,7 @@ class Index:
         queries : array-like of shape (m, dim)
             The queries, as you would pass them to `search`.
         """
-        return _export(self, as_queries(queries, "queries", self._vectors, self.metric))
+        return _export(self, as_queries(queries, "queries", self._rows.vectors, self.metric))
 
     def add(self, vectors: Any, *, ids: Any = None) -> None:
         """Append rows and refit.
@@ -299,18 +332,23 @@ def _refit(index: Index, vectors: Vectors, ids: Array, next_id: int | None) -> N
 
 
 def _add(index: Index, vectors: Any, ids: Any) -> None:
-    new = as_queries(vectors, "vectors", index._vectors, index.metric, allow_empty=False)
+    rows = index._rows
+    new = as_queries(vectors, "vectors", rows.vectors, index.metric, allow_empty=False)
     index.fitted.prepare(new, "vectors")  # so that a bad row is named by its number in `vectors`
     count, next_id = new.shape[0], index._next_id if ids is None else None
     if next_id is not None:
         ids, next_id = np.arange(next_id, next_id + count), next_id + count
     elif ids is None:
         raise ValueError("This index has your own ids, so added vectors need ids too.")
-    ids, present = as_ids(ids, "ids", length=count), index.ids.tolist()
-    check_comparable(index.ids, ids, "the index's ids", "ids")
-    if taken := set(ids.tolist()).intersection(present):
+    ids = as_ids(ids, "ids", length=count)
+    check_comparable(rows.ids[:1], ids, "the index's ids", "ids")
+    if taken := rows.known_ids.intersection(ids.tolist()):
         raise ValueError(f"The id {min(taken)!r} is already in the index. Remove it first.")
-    _refit(index, _joined(index._vectors, new), id_array(present + ids.tolist()), next_id)
+    if index.fitted.steps or index.metric == PRECOMPUTED:
+        return _refit(index, *rows.joined([(new, ids)]), next_id)
+    rows.waiting.append((new.copy(), ids.copy()))
+    rows.known_ids.update(ids.tolist())
+    index._next_id = next_id
 
 
 def _remove(index: Index, ids: Any) -> None:
@@ -322,7 +360,7 @@ def _remove(index: Index, ids: Any) -> None:
         raise ValueError(f"The id {min(unknown)!r} is not in the index, so nothing was removed.")
     if not len(kept := np.flatnonzero([each not in unwanted for each in present])):
         raise ValueError(f"That would remove all {len(index)} rows, and an index needs at least 1.")
-    _refit(index, index._vectors[kept], index.ids[kept], index._next_id)
+    _refit(index, index._settled().vectors[kept], index.ids[kept], index._next_id)
 
 
 # %% ../../nbs/api/index/core.ipynb #20827b0e
@@ -335,7 +373,11 @@ def _save(index: Index, path: Path | str) -> None:
         "next_id": index._next_id,
         "approximate": recall if isinstance(recall, bool) else float(recall),
     }
-    write_index(path, Stored(index._vectors, index._bank, index.ids, index.fitted.states, settings), index.fitted.steps)
+    write_index(
+        path,
+        Stored(index._settled().vectors, index._bank, index.ids, index.fitted.states, settings),
+        index.fitted.steps,
+    )
 
 
 def _load(kind: type[Index], path: Path | str, device: str | None, reduction: Any) -> Index:
@@ -349,7 +391,7 @@ def _load(kind: type[Index], path: Path | str, device: str | None, reduction: An
         index = kind._of(space, Fitted(search_metric(steps, space.metric), steps, stored.states))
     else:
         index = kind._of(space, Fitted.fit(space, reduction))
-    index.ids, index._next_id = stored.ids, stored.settings["next_id"]
+    index._rows.ids, index._next_id = stored.ids, stored.settings["next_id"]
     return index
 
 

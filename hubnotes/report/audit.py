@@ -87,7 +87,7 @@ def audit(
     sample_size : int, default 4000
         The most queries to compare the fixes on.
     max_queries : int, optional
-        Find the hubs from a sample of so many queries. By default from all.
+        Find the hubs from a sample of so many queries. By default from all, up to 200,000 queries x 200,000 items.
     seed : int, default 0
         Draws the samples.
     device : str, optional

@@ -124,5 +124,6 @@ class Explorer(_Controls):
 
     def _ipython_display_(self) -> None:
         rows = [self.metric, self.reduction, self.k], [self.hub, self.find, self.query]
-        display(ipywidgets.VBox([ipywidgets.HBox(row) for row in rows]))
+        controls = ipywidgets.VBox([ipywidgets.HBox(row) for row in rows])._repr_mimebundle_()
+        display(controls | {"text/plain": "Run this cell to get the explorer's controls."}, raw=True)
         self._outputs.append(display(HTML(self.view()), display_id=True))

@@ -25,7 +25,7 @@ from .plots import GREY, plot_counts, plot_counts_against, plot_fixes
 from .wording import advice, findings, verdict
 
 # %% auto #0
-__all__ = ["TEMPLATES", "cards", "neighbor_cards", "render"]
+__all__ = ["TEMPLATES", "as_png", "cards", "neighbor_cards", "render"]
 
 # %% ../../nbs/api/report/page.ipynb #527fd26d
 _THUMBNAIL_SIDE = 96
@@ -62,20 +62,21 @@ def cards(side: Items, table: pd.DataFrame) -> list[dict[str, Any]]:
     return rows
 
 
-def _png(figure: Figure) -> str:
+def as_png(figure: Figure) -> str:
+    """The figure as the source of an img."""
     figure.savefig(png := io.BytesIO(), format="png", dpi=100)
     return _data_address(png)
 
 
 def _cause_plots(report: Diagnosis) -> str:
-    figure = Figure((10.5, 3.1), layout="constrained")  # not pyplot's, so that a notebook does not show it twice
+    figure = Figure((10.5, 3.5), layout="constrained")  # not pyplot's, so that a notebook does not show it twice
     counts, *norm, centre = figure.subplots(1, 2 if report.metric == PRECOMPUTED else 3)
     plot_counts({name_of(report.metric): report.hubness}, ax=counts)
     for ax in norm:
         plot_counts_against(report.described["norm"].to_numpy().round(5), report.hubness, label="norm", ax=ax)
     closeness = report.described["centre_percentile"].to_numpy()
     plot_counts_against(closeness, report.hubness, label="closeness to the centre (percentile)", ax=centre)
-    return _png(figure)
+    return as_png(figure)
 
 
 def _fix_plots(report: Diagnosis) -> str:
@@ -91,7 +92,7 @@ def _fix_plots(report: Diagnosis) -> str:
         plot_fixes(points, "gain", chosen=str(report.recommendation), ax=quality)
         quality.hlines(np.arange(len(points)), points["gain_low"], points["gain_high"], color=GREY, linewidth=1)
         quality.set_xlabel(f"gain in {report.gain.measure}, points, with 95% interval")
-    return _png(figure)
+    return as_png(figure)
 
 
 # %% ../../nbs/api/report/page.ipynb #dd88eaaf

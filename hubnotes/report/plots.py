@@ -6,17 +6,17 @@
 from __future__ import annotations
 
 import math
-import textwrap
+import unicodedata
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
-import seaborn as sns
+from matplotlib import colormaps, font_manager, rcParams
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
-from scipy.stats import binom
+from matplotlib.transforms import offset_copy
+from scipy.special import bdtrc
 
 from ..data.checks import Array
 from ..hubs.measures import Hubness
@@ -49,6 +49,7 @@ METRIC_COLORS = {"euclidean": BLUE, "cosine": GREEN, "dot": RED}
 
 
 _MARKERS = "osD^vP*Xph<>"
+_SHORT_ENTRY, _UNDER_THE_LABEL = 20, 34  # characters, and points
 
 
 def colors_for(levels: Any) -> dict[Any, Any]:
@@ -60,7 +61,11 @@ def colors_for(levels: Any) -> dict[Any, Any]:
     ]
     others = [level for level in levels if level not in taken]
     return taken | dict(
-        zip(others, free if len(others) <= len(free) else sns.color_palette("husl", len(others)), strict=False)
+        zip(
+            others,
+            free if len(others) <= len(free) else colormaps["turbo"](np.linspace(0.05, 0.95, len(others))).tolist(),
+            strict=False,
+        )
     )
 
 
@@ -77,9 +82,44 @@ def literal(text: object) -> str:
 
 
 def _styled(ax: Axes | None, size: tuple[float, float] = (5, 3.2)) -> Axes:
-    ax = ax or plt.subplots(figsize=size, layout="constrained")[1]
-    sns.despine(ax=ax)
+    ax = ax or panels([""], size=size)[0]
+    ax.spines[["top", "right"]].set_visible(False)
     return ax
+
+
+_CJK_FONTS = ("Noto Sans CJK JP", "Noto Sans JP", "IPAexGothic", "IPAGothic", "Hiragino Sans", "Yu Gothic", "Meiryo")
+
+
+def _in_any_script(ax: Axes) -> Axes:
+    """Give the texts the installed fonts that have the characters which the usual one lacks."""
+    installed = set(font_manager.get_font_names())
+    fonts = [*rcParams["font.family"], *(name for name in _CJK_FONTS if name in installed)]
+    for text in [ax.title, *ax.texts, *(legend.get_texts() if (legend := ax.get_legend()) else [])]:
+        text.set_fontfamily(fonts)
+    ax.tick_params(labelfontfamily=fonts)
+    return ax
+
+
+def _with_legend(ax: Axes, **options: Any) -> Axes:
+    """Below the axes, where it hides no data."""
+    entries = ax.get_legend_handles_labels()
+    columns = 2 if max(map(len, entries[1]), default=0) <= _SHORT_ENTRY else 1
+    below = offset_copy(ax.transAxes, ax.get_figure(root=True), y=-_UNDER_THE_LABEL, units="points")
+    place: dict[str, Any] = {
+        "loc": "upper center",
+        "bbox_to_anchor": (0.5, 0),
+        "bbox_transform": below,
+        "ncols": columns,
+    }
+    ax.legend(*entries, frameon=False, fontsize="small", columnspacing=1, **place | options)
+    return _in_any_script(ax)
+
+
+def _shortened(text: str, width: int) -> str:
+    """One line of at most `width` letters. A wide character, as in Japanese, counts as two."""
+    line = " ".join(text[: 10 * width].split())
+    fitting = int((np.cumsum([1 + (unicodedata.east_asian_width(char) in "WF") for char in line]) <= width).sum())
+    return line if fitting == len(line) else f"{line[: fitting - 1]}…"
 
 
 def _plain_log_ticks(ax: Axes) -> None:
@@ -89,12 +129,17 @@ def _plain_log_ticks(ax: Axes) -> None:
     ax.xaxis.set_minor_formatter(NullFormatter())
 
 
-def panels(titles: Sequence[object], *, columns: int = 4, size: tuple[float, float] = (3.4, 3.0)) -> list[Axes]:
+def panels(titles: Sequence[object], *, columns: int = 4, size: tuple[float, float] = (3.4, 3.5)) -> list[Axes]:
     """A new figure with one titled axes for each of `titles`; `size` is that of one panel."""
+    import matplotlib.pyplot as plt
+
     columns = max(1, min(columns, len(titles)))
     rows = math.ceil(len(titles) / columns)
     figure = plt.figure(figsize=(size[0] * columns, size[1] * max(rows, 0.01)), layout="constrained")
-    return [figure.add_subplot(rows, columns, place + 1, title=literal(title)) for place, title in enumerate(titles)]
+    return [
+        _in_any_script(figure.add_subplot(rows, columns, place + 1, title=literal(title)))
+        for place, title in enumerate(titles)
+    ]
 
 
 # %% ../../nbs/api/report/plots.ipynb #65813b23
@@ -105,18 +150,14 @@ def plot_counts(measured: dict[str, Hubness], *, ax: Axes | None = None) -> Axes
         counts, items = np.unique(each.counts[each.counts > 0], return_counts=True)
         color = colors_for(measured)[name]
         label = f"{literal(name)}, S = {each.skewness:.1f}"
-        sns.lineplot(
-            x=counts,
-            y=items[::-1].cumsum()[::-1],
-            color=color,
-            marker=_MARKERS[place % len(_MARKERS)],
-            markersize=4,
-            markeredgewidth=0,
-            label=label,
-            ax=ax,
+        marker = _MARKERS[place % len(_MARKERS)]
+        ax.plot(
+            counts, items[::-1].cumsum()[::-1], color=color, marker=marker, markersize=4, markeredgewidth=0, label=label
         )
     counts = np.arange(1, each.hub_threshold + 1)
-    expected = len(each.counts) * binom.sf(counts - 1, each.n_queries, each.k / len(each.counts))
+    expected = len(each.counts) * bdtrc(
+        np.minimum(counts - 1, each.n_queries), each.n_queries, each.k / len(each.counts)
+    )
     ax.plot(counts, expected, color=GREY, linestyle="--", label=f"chance, S = {each.chance_skewness:.1f}")
     ax.set(
         xscale="log",
@@ -126,8 +167,7 @@ def plot_counts(measured: dict[str, Hubness], *, ax: Axes | None = None) -> Axes
     )
     ax.set_ylim(0.7, 2 * len(each.counts))
     _plain_log_ticks(ax)
-    ax.legend(frameon=False, fontsize="small")
-    return ax
+    return _with_legend(ax)
 
 
 def plot_counts_against(values: Array, measured: Hubness, *, label: str, ax: Axes | None = None) -> Axes:
@@ -139,11 +179,10 @@ def plot_counts_against(values: Array, measured: Hubness, *, label: str, ax: Axe
         (others, "other items", {"color": GREY, "s": 8, "alpha": 0.3}),
         (measured.hub_rows, "hubs", {"color": RED, "s": 24, "marker": "D"}),
     ]:
-        sns.scatterplot(x=values[rows], y=measured.counts[rows], label=name, linewidth=0, ax=ax, **style)
+        ax.scatter(values[rows], measured.counts[rows], label=name, linewidth=0, **cast(dict[str, Any], style))
     ax.set_yscale("symlog", linthresh=1, linscale=0.4)
     ax.set(xlabel=label, ylabel=f"times retrieved, $N_{{{measured.k}}}$", ylim=(-0.3, 3 * measured.counts.max()))
-    ax.legend(frameon=False, fontsize="small")
-    return ax
+    return _with_legend(ax)
 
 
 # %% ../../nbs/api/report/plots.ipynb #4bfd271c
@@ -154,7 +193,7 @@ def plot_hub(items: Sequence[Any], labels: Sequence[Any], *, ax: Axes | None = N
     ax.set_axis_off()
     for place, (item, label) in enumerate(zip(items, labels, strict=True)):
         differs = label != labels[0]
-        name = f"{'hub: ' if place == 0 else '≠ ' if differs else ''}{label!s:.24}"
+        name = f"{'hub: ' if place == 0 else '≠ ' if differs else ''}{_shortened(str(label), 24)}"
         style: dict[str, Any] = {
             "color": RED if differs else "black",
             "weight": "normal" if place else "bold",
@@ -165,7 +204,7 @@ def plot_hub(items: Sequence[Any], labels: Sequence[Any], *, ax: Axes | None = N
             ax.text(
                 0.2,
                 -place,
-                literal(textwrap.fill(item, 100, max_lines=1, placeholder=" …")),
+                literal(_shortened(item, 100)),
                 va="center",
                 size=9,
                 weight=style["weight"],
@@ -176,7 +215,7 @@ def plot_hub(items: Sequence[Any], labels: Sequence[Any], *, ax: Axes | None = N
             ax.imshow(item, cmap="gray_r", vmin=0, vmax=top, extent=(left, left + 1, 0, 1), interpolation="nearest")
             ax.text(left + 0.5, -0.08, literal(name), ha="center", va="top", **style)
     ax.set(xlim=(0, 1 if texts else 1.08 * len(items) + 0.4), ylim=(0.5 - len(items), 0.5) if texts else (-0.3, 1))
-    return ax
+    return _in_any_script(ax)
 
 
 # %% ../../nbs/api/report/plots.ipynb #ae3453be
@@ -191,6 +230,8 @@ def plot_points(
     ax: Axes | None = None,
 ) -> Axes:
     """One point for each row of `results`, coloured `by` one column, and shaped by `style` if that is another."""
+    import seaborn as sns
+
     ax, results = _styled(ax), _as_names(results, by, style or by)
     sns.scatterplot(
         results, x=x, y=y, hue=by, palette=colors_for(results[by]), style=style or by, s=45, alpha=0.8, ax=ax
@@ -198,21 +239,23 @@ def plot_points(
     if log_x:
         ax.set_xscale("log")
         _plain_log_ticks(ax)
-    ax.legend(frameon=False, fontsize="x-small", loc="lower left")
-    return ax
+    return _with_legend(ax)
 
 
 def plot_by_seed(results: pd.DataFrame, value: str, *, by: str, ax: Axes | None = None) -> Axes:
     """Bars of `value` for each seed, side by side for each level of `by`."""
+    import seaborn as sns
+
     ax, results = _styled(ax), _as_names(results, by)
     sns.barplot(results, x="seed", y=value, hue=by, palette=colors_for(results[by]), errorbar=None, ax=ax)
-    sns.move_legend(ax, "upper center", bbox_to_anchor=(0.5, -0.2), ncols=3, frameon=False)
-    return ax
+    return _with_legend(ax)
 
 
 # %% ../../nbs/api/report/plots.ipynb #8ff3538d
 def plot_means(results: pd.DataFrame, x: str, y: str, *, by: str, log_x: bool = True, ax: Axes | None = None) -> Axes:
     """The mean of `y` and its standard error at each `x`, with a line for each level of `by`."""
+    import seaborn as sns
+
     ax, results = _styled(ax), _as_names(results, by)
     sns.lineplot(
         results,
@@ -230,16 +273,16 @@ def plot_means(results: pd.DataFrame, x: str, y: str, *, by: str, log_x: bool = 
     ticks = np.unique(results[x])
     if log_x:
         ax.set_xscale("symlog", linthresh=ticks[ticks > 0].min(initial=10**9), linscale=0.5)
-    ax.set_xticks(ticks, [f"{tick:,}" for tick in ticks], rotation=45 if log_x and len(ticks) > 4 else 0)
+    ax.set_xticks(ticks, [f"{tick:,}" for tick in ticks], size="small")
     ax.set_xticks([], minor=True)
     ax.autoscale(axis="x")
-    beside: dict[str, Any] = {} if log_x else {"loc": "upper left", "bbox_to_anchor": (1, 1)}
-    ax.legend(frameon=False, fontsize="small", **beside)
-    return ax
+    return _with_legend(ax)
 
 
 def plot_conditions(results: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """Each `condition`'s accuracy: a small point for each run, and the mean with its standard error."""
+    import seaborn as sns
+
     ax, percent = _styled(ax), _as_names(results.assign(accuracy=100 * results["accuracy"]), "condition")
     sns.stripplot(percent, x="accuracy", y="condition", color=GREY, alpha=0.5, size=4, jitter=False, ax=ax)
     sns.pointplot(
@@ -257,12 +300,14 @@ def plot_conditions(results: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     )
     ax.grid(axis="y", color="#eeeeee")
     ax.set(xlabel="accuracy, %", ylabel="")
-    return ax
+    return _in_any_script(ax)
 
 
 # %% ../../nbs/api/report/plots.ipynb #8025accb
 def plot_ratings(scores: Any, ratings: Any, *, ranks: Any = None, ax: Axes | None = None) -> Axes:
     """People's mean rating of each pair against the retriever's score, with the least-squares line."""
+    import seaborn as sns
+
     ax, pairs = _styled(ax), pd.DataFrame({"score": np.asarray(scores), "rating": np.asarray(ratings)})
     if ranks is None:
         sns.scatterplot(pairs, x="score", y="rating", color=BLUE, s=10, alpha=0.4, linewidth=0, ax=ax)
@@ -276,7 +321,7 @@ def plot_ratings(scores: Any, ratings: Any, *, ranks: Any = None, ax: Axes | Non
             palette="colorblind",
             ax=ax,
         )
-        ax.legend(title="rank", frameon=False, fontsize="small")
+        _with_legend(ax, title="rank", ncols=5)
     sns.regplot(pairs, x="score", y="rating", scatter=False, ci=None, color=GREY, ax=ax)
     ax.set(xlabel="the retriever's score", ylabel="mean rating", ylim=(-0.2, 5.2))
     return ax
@@ -297,4 +342,4 @@ def plot_fixes(table: pd.DataFrame, value: str, *, chosen: str | None = None, ax
     ax.grid(axis="y", color="#eeeeee")
     ax.set(xlabel=value.replace("_", " "), ylim=(len(table) - 0.5, -0.5))
     ax.tick_params(axis="y", labelsize="small")
-    return ax
+    return _in_any_script(ax)

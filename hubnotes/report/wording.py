@@ -61,6 +61,8 @@ _CAUSES = {
     Cause.LONG: "They are among the longest vectors, and a dot product grows with length.",
     Cause.SHORT: "They are among the shortest vectors, and so lie near everything.",
     Cause.CENTRAL: "They lie near the centre of the gallery, and so resemble everything a little.",
+    Cause.CLUSTER: "Each is a typical item of its topic: it lies nearer to the mean of its queries than they do.",
+    Cause.ALIKE: "Their queries are more alike than any item is to them: repeats, or a subject with few items.",
     Cause.DENSE: "Neither their norm nor the centre explains them: they lie where the queries are dense.",
 }
 _WORTH_NAMING = 0.2  # of the hubs' slots

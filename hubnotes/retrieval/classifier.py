@@ -25,7 +25,7 @@ from .label_sets import as_names, chosen_classes, flat_labels
 from .labels import Labels
 from .quality import Quality, measured, side_by_side
 from .tables import evidence_table, next_labels_table, review_table, topics_table
-from .vectors import TextVectors
+from .vectors import TextVectors, encoder_names
 
 if TYPE_CHECKING:
     from hubnotes.retrieval.pair_model import PairModel
@@ -104,9 +104,9 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     Parameters
     ----------
-    encoder : str or Path, optional
-        The retriever, a Hugging Face model or a folder. By default an English one, or a multilingual one for other
-        scripts than Latin.
+    encoder : str, Path or list of them, optional
+        The retriever, a Hugging Face model or a folder. The vectors of several are joined. By default an English one,
+        or a multilingual one for other scripts than Latin.
     reader : str or Path, optional
         A Hugging Face model that reads each pair. It selects the paper's model in place of the default.
     n_documents : int, optional
@@ -125,6 +125,8 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         The seed.
     device : str, optional
         "cpu", "cuda" or "cuda:N". By default CUDA, if it works.
+    int8 : bool, default True
+        Whether the default model may embed in int8 on a processor, which is twice as fast and about as accurate.
     cache : bool, default True
         Whether the corpus's vectors are kept on disk.
     progress : bool, default True
@@ -143,7 +145,7 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def __init__(
         self,
         *,
-        encoder: str | Path | None = None,
+        encoder: str | Path | Sequence[str | Path] | None = None,
         reader: str | Path | None = None,
         n_documents: int | None = None,
         max_tokens: int | None = None,
@@ -153,11 +155,12 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         batch_size: int | None = None,
         random_state: int = 0,
         device: str | None = None,
+        int8: bool = True,
         cache: bool = True,
         progress: bool = True,
     ) -> None:
         self.encoder, self.reader, self.n_documents = encoder, reader, n_documents
-        self.max_tokens, self.reduction = max_tokens, reduction
+        self.max_tokens, self.reduction, self.int8 = max_tokens, reduction, int8
         self.epochs, self.learning_rate, self.batch_size = epochs, learning_rate, batch_size
         self.random_state, self.device, self.cache, self.progress = random_state, device, cache, progress
 
@@ -166,9 +169,9 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         tags.input_tags.string, tags.input_tags.two_d_array = True, False
         return tags
 
-    def _text_vectors(self, encoder: str | Path, **conventions: Any) -> TextVectors:
+    def _text_vectors(self, encoder: Any, **conventions: Any) -> TextVectors:
         settings = {name: getattr(self, name) for name in ("max_tokens", "device", "cache", "progress")}
-        return TextVectors(str(encoder), **settings, **conventions)
+        return TextVectors(encoder, **settings, **conventions)
 
     def fit(self, texts: Any, labels: Any, *, corpus: Any = None) -> Self:
         """Learn from labelled texts.
@@ -199,6 +202,8 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if len(set(map(copy_key, texts))) < 2:
             raise ValueError("texts holds only copies of one text, so there is nothing to tell the classes apart by.")
         vectors_of = self._text_vectors(encoder := self.encoder or default_encoder(texts))
+        if self.int8 and not self.reader:
+            vectors_of.use_int8_where_safe(texts)
         documents = Corpus.of(texts + unlabelled if k else texts, vectors_of)
         model = new_model(self, vectors_of, documents, len(names), min(k, len(documents) - 1))
         checked = None
@@ -414,6 +419,8 @@ def new_model(
 
 
 def _refuse_unused_settings(classifier: RetrievalClassifier) -> None:
+    if classifier.reader and classifier.encoder and len(encoder_names(classifier.encoder)) > 1:
+        raise ValueError("The paper's model trains one encoder. Name only one, or leave out reader.")
     unused = ("reduction",) if classifier.reader else ("epochs", "learning_rate", "batch_size")
     for name in unused:
         if getattr(classifier, name) not in (None, getattr(RetrievalClassifier(), name)):

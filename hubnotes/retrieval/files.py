@@ -208,7 +208,7 @@ def classify_files(
         prefix += "new_"
     measured, model = (
         _measured(classifier, asked, probabilities),
-        f"Model: {classifier.vectors_of_.encoder.describe()}.",
+        f"Model: {classifier.vectors_of_.describe()}.",
     )
     read = [*(str(each) for each in (examples, *corrected, unlabelled, asked) if each), model]
     return Classified(cells.join(predictions.add_prefix(prefix)), predictions, classifier, read, measured, places)

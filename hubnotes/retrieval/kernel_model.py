@@ -19,17 +19,18 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from ..data.checks import Array
 from ..hubs.reduction import State
-from ..hubs.space import Space, places_in
+from ..hubs.space import Space
 from ..index.core import Index, find, index_of
 from ..runtime.files import json_array
 from ..runtime.work import slices
 from ..search.backend import Backend
+from ..search.searcher import places_in
 from .evidence import NO_DOCUMENT, Corpus, Evidence, weights_of
 from .kernel_reader import Features, Reader, unit
 from .label_sets import as_several, fit_link
 from .mixing import SETTING_NAMES, fit_reader
 from .novelty import PASSED_ON, Familiarity, nearest_labelled, under_ceiling
-from .vectors import TextVectors
+from .vectors import TextVectors, joined
 
 # %% auto #0
 __all__ = ["KernelModel", "terms"]
@@ -54,6 +55,8 @@ def _word_counter(**settings: Any) -> TfidfVectorizer:
 
 # %% ../../nbs/api/retrieval/kernel_model.ipynb #b26330ae
 _UNCOVERED = 0.95  # the novelty above which a document gets no guess
+# A text's documents mostly share only one of its several labels, so their profiles are scaled down.
+_SAY_AMONG_SEVERAL = 0.35
 
 
 class KernelModel:
@@ -65,7 +68,8 @@ class KernelModel:
         self.link: Array | None = None  # if a text may have several labels
 
     def _centred(self, vectors: Array) -> Array:
-        return unit(vectors - self.centre)
+        parts = np.split(vectors - self.centre, self.vectors_of.edges, axis=1)  # so that each encoder has the same say
+        return joined([*map(unit, parts)])
 
     def _index(self, corpus: Corpus, states: list[State] | None = None) -> tuple[Array, Index]:
         vectors = self._centred(corpus.vectors)
@@ -85,7 +89,8 @@ class KernelModel:
         self.counter = _word_counter(max_features=min(_MAX_WORDS, _MAX_WORD_WEIGHTS // (int(classes.max()) + 1)))
         words = csr_array(self.counter.fit_transform(self.corpus.texts))
         profiles, retrieved = _second_hop(self.index, self.vectors, 0, self.k)
-        features = Features(self.vectors, words, profiles, retrieved)
+        say = _SAY_AMONG_SEVERAL if several else 1
+        features = Features(self.vectors, words, say * profiles, retrieved)
         rows = self.corpus.copies_of(texts)
         self.familiarity = known = Familiarity.of(self.vectors, retrieved, rows)
         novelty = known.novelty(nearest_labelled(self.vectors, known.rows, self.vectors), retrieved @ known.coverage)
@@ -98,7 +103,10 @@ class KernelModel:
             several=several,
             progress=progress,
         )
-        self.reader, self.votes, self._chosen = fit.reader, fit.reader.document_scores(profiles), fit.chosen
+        self.reader = replace(
+            fit.reader, on_profile=say * fit.reader.on_profile, evidence_anchors=say * fit.reader.evidence_anchors
+        )
+        self.votes, self._chosen = self.reader.document_scores(profiles), fit.chosen
         held_out, places = fit.held_out, places_in(fit.rows, len(self.corpus))[rows]
         if several:
             self.link = fit_link(held_out, places, classes)

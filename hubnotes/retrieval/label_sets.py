@@ -47,7 +47,9 @@ _LEAST_SHARE, _MOST_ENTRIES = 1e-12, 2**18
 
 def _link_inputs(shares: Array) -> Array:
     logs = np.log(np.maximum(shares, _LEAST_SHARE))
-    return np.stack(np.broadcast_arrays(logs, logs.max(axis=-1, keepdims=True), 1), axis=-1)
+    return np.stack(
+        np.broadcast_arrays(logs, logs.max(axis=-1, keepdims=True), 1, logs.mean(axis=-1, keepdims=True)), axis=-1
+    )
 
 
 def fit_link(shares: Array, texts: Array, classes: Array) -> Array:
@@ -60,7 +62,7 @@ def fit_link(shares: Array, texts: Array, classes: Array) -> Array:
         raise ValueError("Every text has all the labels, so there is nothing to tell them apart by.")
     some = sample_rows(len(shares), _MOST_ENTRIES // shares.shape[1])
     fitted = LogisticRegression(fit_intercept=False).fit(
-        _link_inputs(shares[some]).reshape(-1, 3), applies[some].ravel()
+        _link_inputs(shares[some]).reshape(applies[some].size, -1), applies[some].ravel()
     )
     # A larger share must never mean a smaller probability, however few the labels.
     return np.asarray(fitted.coef_[0] if fitted.coef_[0, 0] > 0 else [1, -1, 1])
@@ -68,7 +70,7 @@ def fit_link(shares: Array, texts: Array, classes: Array) -> Array:
 
 def as_several(shares: Array, link: Array) -> Array:
     """The probability that each class applies."""
-    return np.asarray(expit(_link_inputs(shares) @ link))
+    return np.asarray(expit(_link_inputs(shares)[..., : len(link)] @ link))  # a classifier of format 2 has no e
 
 
 def chosen_classes(probabilities: Array, *, several: bool) -> Array:

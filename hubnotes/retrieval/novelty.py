@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from ..data.checks import Array
-from ..hubs.space import Space, places_in
+from ..hubs.space import Space
 from ..index.core import find, index_of
 from ..search.backend import Backend
 from ..search.neighbors import Neighbors
+from ..search.searcher import places_of
 
 # %% auto #0
 __all__ = ["PASSED_ON", "Familiarity", "nearest_labelled", "under_ceiling"]
@@ -28,7 +29,7 @@ _LEAST_SPREADS = np.array([0.05, 0.3])  # so that a sign that hardly varies does
 
 def nearest_labelled(vectors: Array, rows: Array, queries: Array, own: Array | None = None) -> Neighbors:
     """Each query's nearest among the corpus's `rows`, by its place there. Query i never gets the row `own[i]`."""
-    left_out = None if own is None else np.where(own >= 0, places_in(rows, len(vectors))[own], -1)
+    left_out = None if own is None else places_of(own, rows, len(vectors))
     return find(index_of(Space(vectors[rows], "cosine", backend=Backend("cpu"))), queries, 1, own=left_out)
 
 

@@ -18,13 +18,13 @@ from ..runtime.files import json_array, load_arrays, save_arrays
 from .classifier import RetrievalClassifier, new_model
 from .evidence import Corpus
 from .labels import Labels
-from .vectors import TextVectors
+from .vectors import TextVectors, encoder_names
 
 # %% auto #0
 __all__ = ["CLASSIFIER_FILE", "Loaded", "load_classifier", "save_classifier"]
 
 # %% ../../nbs/api/retrieval/storage.ipynb #203b9fdf
-_FORMAT, _VERSION = "hubnotes classifier", 2
+_FORMAT, _VERSION = "hubnotes classifier", 3
 CLASSIFIER_FILE = "classifier.npz"
 _PROBE = "A sentence that shows whether the encoder is still the same."
 
@@ -34,13 +34,14 @@ def save_classifier(classifier: RetrievalClassifier, folder: Path | str) -> None
     corpus, parameters = classifier.model_.corpus, classifier._fitted_with | {"device": None}
     for name in ("encoder", "reader"):
         if (model := parameters[name]) is not None:
-            parameters[name] = str(Path(model).resolve() if Path(model).is_dir() else model)
+            places = [str(Path(each).resolve()) if Path(each).is_dir() else each for each in encoder_names(model)]
+            parameters[name] = places if len(places) > 1 else places[0]
     arrays = {
         "classes": classifier.classes_.astype(str) if classifier.classes_.dtype.kind == "O" else classifier.classes_,
         "texts": json_array(corpus.texts),
         "vectors": corpus.vectors,
         "numbers": corpus.numbers,
-        "probe": classifier.vectors_of_([_PROBE]),
+        "probe": np.hstack(classifier.vectors_of_.true_vectors([_PROBE])),
         **({} if classifier.given_ is None else {"given": classifier.given_}),
         **{
             f"labels.{name}": array
@@ -56,6 +57,7 @@ def save_classifier(classifier: RetrievalClassifier, folder: Path | str) -> None
         "n_labelled": classifier.n_labelled_,
         "n_given": corpus.n_given,
         "conventions": classifier.vectors_of_.conventions,
+        "int8": classifier.vectors_of_.int8,
     }
     save_arrays(Path(folder, CLASSIFIER_FILE), arrays, settings, kind=_FORMAT, version=_VERSION)
 
@@ -66,10 +68,10 @@ _SAME_VECTOR = 2e-3  # what another machine's rounding may change
 
 def _saved_encoders(classifier: RetrievalClassifier, conventions: dict[str, str] | None) -> Iterator[TextVectors]:
     """The ways in which a saved classifier may have used its encoder."""
-    yield (declared := classifier._text_vectors(str(classifier.encoder), **conventions or {}))
+    yield (declared := classifier._text_vectors(classifier.encoder, **conventions or {}))
     if conventions is None:  # format 1 pooled the bare network, and knew the prefixes of fewer models
         for prefix, pooling in product(dict.fromkeys([declared.encoder.prefix, ""]), POOLINGS):
-            yield classifier._text_vectors(str(classifier.encoder), pooling=pooling, prefix=prefix)
+            yield classifier._text_vectors(classifier.encoder, pooling=pooling, prefix=prefix)
 
 
 Loaded = TypeVar("Loaded", bound=RetrievalClassifier)
@@ -80,13 +82,14 @@ def load_classifier(kind: type[Loaded], folder: Path | str, changes: dict[str, A
     with load_arrays(Path(folder, CLASSIFIER_FILE), kind=_FORMAT, version=_VERSION) as (arrays, settings):
         loaded = kind(**settings["parameters"] | changes)
         for vectors_of in _saved_encoders(loaded, settings.get("conventions")):
-            probe = vectors_of([_PROBE])
+            probe = np.hstack(vectors_of.true_vectors([_PROBE]))
             if probe.shape == arrays["probe"].shape and np.allclose(probe, arrays["probe"], atol=_SAME_VECTOR):
                 break
         else:
             raise ValueError(
                 f"{loaded.encoder} is not the encoder that {folder} was fitted with. Pass that one as encoder=."
             )
+        vectors_of.use_int8(settings.get("int8", [False]))  # formats 1 and 2 have float32 vectors
         corpus = Corpus(
             json.loads(arrays["texts"].tobytes()), arrays["vectors"], arrays["numbers"], settings["n_given"]
         )

@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import faiss
 import numpy as np
 
-from ..data.checks import Array, is_sparse, squared_norms
+from ..data.checks import Array, Metric, is_sparse, squared_norms
 from ..runtime.work import progress_bar, slices
+from .descent import MOST_LINKS, Graph
 from .exact import ExactSearch
 from .int8 import INSTRUCTIONS
 from .neighbors import Neighbors
@@ -44,6 +44,8 @@ class _Cells:
         height = np.sqrt(penalty - penalty.min())
         self.count = min(round(count**0.5), count // _SMALLEST_MEAN_CELL)
         sample = np.sort(np.random.default_rng(0).permutation(count)[: _SAMPLES_PER_CELL * self.count])
+        import faiss
+
         self.means = faiss.Kmeans(dim + 1, self.count, niter=_KMEANS_ROUNDS)
         self.means.train(self._points(gallery, sample, height[sample]))
         self.cell_of = self.nearest(gallery, 1, height)[:, 0]
@@ -60,6 +62,28 @@ class _Cells:
         for part in slices(len(rows), max(1, _NUMBERS_AT_ONCE // len(self.centre))):
             found[part] = self.means.index.search(self._points(rows, part, height[part]), count)[1]
         return found
+
+
+# %% ../../nbs/api/search/approximate.ipynb #fb139f93
+_FIRST_LINKS, _MORE_LINKS, _LEAST_WIDTH, _WIDTH_PER_NEIGHBOR = 32, 16, 32, 1.5
+_LEAST_PROGRESS = 1 / 4  # of the way to the target, in a round with all links
+
+
+def _recall(found: Array, truth: Array) -> float:
+    """By score, so that either of two tied items counts."""
+    return float((found <= truth[:, -1:]).mean())
+
+
+def _grown_graph(gallery: Rows, metric: Metric, sample: Array, truth: Array, target: float) -> Best | None:
+    """Lists that reach the `target` on the `sample`, whose true scores are `truth`. None if no round gets there."""
+    k, n_links, before = truth.shape[1], _FIRST_LINKS, 0.0
+    graph = Graph(gallery, metric, width=max(_LEAST_WIDTH, round(_WIDTH_PER_NEIGHBOR * k)))
+    while (recall := _recall(graph.best(k, sample).scores, truth)) < target:
+        if n_links > MOST_LINKS and recall - before < _LEAST_PROGRESS * (target - before):
+            return None
+        graph.improve(min(n_links, MOST_LINKS))
+        n_links, before = n_links + _MORE_LINKS, recall
+    return graph.best(k)
 
 
 # %% ../../nbs/api/search/approximate.ipynb #751bfecd
@@ -82,18 +106,33 @@ class ApproximateSearch:
         return vars(self) | {"_cells": None}
 
     def search(self, queries: Rows, ks: Sequence[int], own: Array) -> list[Neighbors]:
-        found, recall = self._search_cells(queries, ks, own) or (self._exact.lists(queries, ks, own), 1.0)
+        found, recall = self._approximately(queries, ks, own) or (self._exact.lists(queries, ks, own), 1.0)
         return as_neighbors(found, self.gallery, recall)
 
-    def _search_cells(self, queries: Rows, ks: Sequence[int], own: Array) -> tuple[list[Best], float] | None:
+    def _approximately(self, queries: Rows, ks: Sequence[int], own: Array) -> tuple[list[Best], float] | None:
         """The lists and their recall; None where the exact search would be as fast."""
         if len(queries) < _FEWEST_QUERIES or len(self.gallery) < _SMALLEST_GALLERY or self.target == 1:
             return None
-        sample = np.random.default_rng(0).choice(len(queries), 2 * _SAMPLE, replace=False)
+        sample, score = np.random.default_rng(0).choice(len(queries), 2 * _SAMPLE, replace=False), self.scores[0]
         truth = self._exact.lists(queries.subset(sample), ks[:1], own[sample])[0]
+        to_tune, found = Best(truth.scores[:_SAMPLE], truth.items[:_SAMPLE]), None
+        among_itself = self.gallery.is_same(queries) and (own == np.arange(len(own))).all()
+        if among_itself and len(ks) == 1 and score.is_plain and score.metric != "dot" and INSTRUCTIONS:
+            graph = _grown_graph(self.gallery, score.metric, sample[:_SAMPLE], to_tune.scores, self.target)
+            found = graph and [graph]
+        if (found := found or self._search_cells(queries, ks, own, sample[:_SAMPLE], to_tune)) is None:
+            return None
+        if len(short := np.flatnonzero(np.any([best.items[:, -1] < 0 for best in found], axis=0))):
+            for best, exact in zip(found, self._exact.lists(queries.subset(short), ks, own[short]), strict=True):
+                best.scores[short], best.items[short] = exact
+        return found, _recall(found[0].scores[sample[_SAMPLE:]], truth.scores[_SAMPLE:])
+
+    def _search_cells(
+        self, queries: Rows, ks: Sequence[int], own: Array, sample: Array, truth: Best
+    ) -> list[Best] | None:
         cells = self._cells = self._cells or _Cells(self.gallery, self.scores[0], float(np.median(truth.scores[:, -1])))
-        order = cells.nearest(queries.subset(sample[:_SAMPLE]), cells.count)
-        needed = np.take_along_axis(order.argsort(axis=1), cells.cell_of[truth.items[:_SAMPLE]], axis=1)
+        order = cells.nearest(queries.subset(sample), cells.count)
+        needed = np.take_along_axis(order.argsort(axis=1), cells.cell_of[truth.items], axis=1)
         visits = int(np.quantile(needed, self.target, method="higher")) + 1
         sizes = np.bincount(cells.cell_of, minlength=cells.count)
         if sizes[order[:, :visits]].sum(axis=1).mean() > _LARGEST_SHARE * len(self.gallery):
@@ -111,11 +150,7 @@ class ApproximateSearch:
                         len(places) if len(members) else 0, max(1, 4 * _NUMBERS_AT_ONCE // len(cells.centre))
                     ):
                         self._visit(members, queries, part.start + places[some] // chosen.shape[1], own, found)
-        if len(short := np.flatnonzero(np.any([best.items[:, -1] < 0 for best in found], axis=0))):
-            for best, exact in zip(found, self._exact.lists(queries.subset(short), ks, own[short]), strict=True):
-                best.scores[short], best.items[short] = exact
-        # By score, so that either of two tied items counts.
-        return found, float((found[0].scores[sample[_SAMPLE:]] <= truth.scores[_SAMPLE:, -1:]).mean())
+        return found
 
     def _visit(self, members: Array, queries: Rows, rows: Array, own: Array, found: list[Best]) -> None:
         """Improve the lists of the queries at `rows` with the items of one cell."""

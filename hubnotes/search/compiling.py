@@ -14,12 +14,12 @@ from typing import Any
 from numba import njit
 
 # %% auto #0
-__all__ = ["kernel"]
+__all__ = ["SOURCE_HASH", "kernel"]
 
 # %% ../../nbs/api/search/compiling.ipynb #ffbb897c
-_KERNEL_MODULES = ("bounds", "compiling", "int8", "lists", "scan", "score")
+_KERNEL_MODULES = ("bounds", "compiling", "descent", "int8", "lists", "scan", "score")
 _SOURCES = b"".join(files("hubnotes.search").joinpath(f"{name}.py").read_bytes() for name in _KERNEL_MODULES)
-_SOURCE_HASH = hashlib.sha256(_SOURCES).hexdigest()[:12]
+SOURCE_HASH = hashlib.sha256(_SOURCES).hexdigest()[:12]
 
 
 def kernel(**options: Any) -> Callable[[Any], Any]:
@@ -27,7 +27,7 @@ def kernel(**options: Any) -> Callable[[Any], Any]:
 
     def decorate(function: Any) -> Any:
         compiled, name = njit(**options)(function), function.__qualname__
-        function.__qualname__ = f"{name}_{_SOURCE_HASH}"
+        function.__qualname__ = f"{name}_{SOURCE_HASH}"
         with suppress(RuntimeError):  # numba found no folder that it may write to
             compiled.enable_caching()
         function.__qualname__ = name

@@ -6,6 +6,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -67,19 +69,6 @@ def _tile(rows: Rows, part: slice, centre: Array | None) -> tuple[Vectors, Array
     return tile.T.tocsr() if is_sparse(tile) else tile.T, squared_norms(tile)
 
 
-def _estimate(block: Vectors, columns: Vectors, squares: Array, score: Score) -> tuple[Array, Array]:
-    """The estimated scores of a centred block for one tile, and each query's error bound."""
-    block_squares, metric, scale, offset = squared_norms(block), score.metric, score.scale, score.offset
-    precision = (block.shape[1] + 2**14) * 2.0**-51  # the sum's rounding, and that of `round_score`
-    estimate = _estimate_base(block, columns, block_squares, squares, metric)
-    size = np.sqrt(block_squares) * np.sqrt(squares.max()) if metric == "dot" else block_squares + squares.max()
-    if not score.is_plain:
-        estimate *= scale
-        estimate += offset
-    base_error = precision * size + COSINE_NOISE * (metric == "cosine")
-    return estimate, base_error * scale.max() + np.abs(offset).max() * 2.0**-38
-
-
 # %% ../../nbs/api/search/direct.ipynb #5287e550
 _FLOAT32_LOW, _FLOAT32_HIGH = 1e-12, 1e12  # squared lengths whose products are safe in float32
 
@@ -116,10 +105,56 @@ def map_base_rows(
     )
 
 
+# %% ../../nbs/api/search/direct.ipynb #9bc35679
+_FACTORS: dict[Metric, tuple[float, float]] = {
+    "euclidean": (-2, 1),
+    "cosine": (-1, 0.5),
+    "dot": (-1, 0),
+}  # of the product, and of the squares
+
+
+def _extended(rows: Vectors, factor: Any, first: Array, second: Array, dtype: Any) -> Array:
+    extended = np.empty((len(rows), rows.shape[1] + 2), dtype=dtype)
+    np.multiply(rows, factor, out=extended[:, :-2], casting="same_kind")
+    extended[:, -2], extended[:, -1] = first, second
+    return extended
+
+
+def _fits_float32(*sizes: float) -> bool:
+    return all(_FLOAT32_LOW < size < _FLOAT32_HIGH for size in sizes)
+
+
+class _Tile:
+    """Some gallery rows, ready to estimate their scores. `rough` allows float32."""
+
+    def __init__(self, gallery: Rows, score: Score, part: slice, centre: Array | None, rough: bool) -> None:
+        self.part, self.score, (self.columns, self.squares) = part, score.subset(part), _tile(gallery, part, centre)
+        scale, offset = self.score.scale, self.score.offset
+        self.largest = self.squares.max(), scale.max(), np.abs(offset).max()
+        if not is_sparse(self.columns):
+            dtype = np.float32 if rough and _fits_float32(*self.largest[:2], self.largest[2] or 1) else np.float64
+            product, share = _FACTORS[score.metric]
+            own_terms = share * scale, share * scale * self.squares + offset
+            self.columns = _extended(self.columns.T, product * scale[:, None], *own_terms, dtype).T
+
+    def estimate(self, block: Vectors, squares: Array) -> tuple[Array, Array]:
+        """The scores of centred queries with these squared lengths, and each query's error bound."""
+        metric, (longest, scale, offset) = self.score.metric, self.largest
+        if is_sparse(block):
+            estimate = _estimate_base(block, self.columns, squares, self.squares, metric)
+            estimate = estimate if self.score.is_plain else estimate * self.score.scale + self.score.offset
+        else:
+            estimate = _extended(block, 1, squares, np.ones(1), self.columns.dtype) @ self.columns
+        precision = (block.shape[1] + 8) * float(np.finfo(estimate.dtype).eps) + 2.0**-37  # the sum, and `round_score`
+        size = np.sqrt(squares) * np.sqrt(longest) if metric == "dot" else squares + longest
+        return estimate, precision * (size * scale + offset) + COSINE_NOISE * scale * (metric == "cosine")
+
+
 # %% ../../nbs/api/search/direct.ipynb #b1226e23
 _GROUPS_PER_NEIGHBOR, _FEWEST_GROUPS = 8, 64
-_SPARSE_BLOCK, _DENSE_BLOCK = 64, 256  # queries
-_PAIR_STEPS_PER_TILE = 32
+_SPARSE_BLOCK, _DENSE_BLOCK = 64, 512  # queries
+_PAIR_STEPS_PER_TILE, _TILES_KEPT = 32, 16
+_TOLERATED = 1 / 50  # the share of a tile that may need exact scores before float64 is faster
 
 
 def keep_best(best: Best, query: Array, scores: Array, items: Array) -> Best:
@@ -127,7 +162,7 @@ def keep_best(best: Best, query: Array, scores: Array, items: Array) -> Best:
     count, k = best.scores.shape
     query = np.concatenate([np.repeat(np.arange(count), k), query])
     scores, items = np.concatenate([best.scores.ravel(), scores]), np.concatenate([best.items.ravel(), items])
-    order = np.lexsort((items, scores, query))
+    order = np.lexsort((items, scores, query.astype(np.min_scalar_type(count))))
     kept = order[np.searchsorted(query[order], np.arange(count))[:, None] + np.arange(k)]
     return Best(scores[kept], items[kept])
 
@@ -139,41 +174,45 @@ def _above_kth(estimate: Array, k: int) -> Array:
     return np.partition(minima, k - 1, axis=1)[:, k - 1]
 
 
+def _candidates(tile: _Tile, block: Vectors, squares: Array, best: Best, own: Array) -> tuple[Array, Array]:
+    """The pairs of a query and an item that may belong among its `best`."""
+    (estimate, error), threshold, k = tile.estimate(block, squares), best.scores[:, -1], best.scores.shape[1]
+    inside = np.flatnonzero((own >= tile.part.start) & (own < tile.part.stop))
+    estimate[inside, own[inside] - tile.part.start] = np.inf
+    if estimate.shape[1] > k and np.isinf(threshold).any():
+        threshold = np.minimum(threshold, _above_kth(estimate, k) + error)
+    largest = np.finfo(estimate.dtype).max
+    limit = np.nextafter((threshold + error).clip(-largest, largest / 2).astype(estimate.dtype), np.inf)
+    query, items = np.divmod(np.flatnonzero(estimate <= limit[:, None]), estimate.shape[1])
+    return query, items + tile.part.start
+
+
 def direct_search(gallery: Rows, score: Score, queries: Rows, k: int, own: Array) -> Best:
     """The k best items of each query. Query i never gets item `own[i]`."""
     centre, sparse = _centre_for_products(gallery, score.metric), is_sparse(gallery.vectors)
-    blocks = even_slices(len(queries), _SPARSE_BLOCK if sparse else min(_DENSE_BLOCK, _rows_per_tile(gallery.vectors)))
-    parts = slices(
-        len(gallery), _TILE // _SPARSE_BLOCK if sparse else min(_rows_per_tile(gallery.vectors), _TILE // _DENSE_BLOCK)
-    )
+    most_rows = _rows_per_tile(gallery.vectors)
+    blocks = even_slices(len(queries), _SPARSE_BLOCK if sparse else min(_DENSE_BLOCK, most_rows))
+    parts = slices(len(gallery), _TILE // _SPARSE_BLOCK if sparse else min(most_rows, 2 * _TILE // _DENSE_BLOCK))
+
     # Tiles are kept for all blocks if they are sparse or few; a large dense gallery is never copied whole.
-    kept = [_tile(gallery, part, centre) for part in parts] if sparse or gallery.vectors.size <= 4 * _TILE else None
+    @lru_cache(maxsize=None if sparse or len(parts) <= _TILES_KEPT else 0)
+    def tile(number: int, rough: bool) -> _Tile:
+        return _Tile(gallery, score, parts[number], centre, rough)
 
     def search(rows: slice) -> Best:
         block = queries.stored_like(gallery, rows)
-        best = Best.unfilled(block.shape[0], k)
-        centred = _centred(block, centre)
+        best, centred = Best.unfilled(block.shape[0], k), _centred(block, centre)
+        squares = squared_norms(centred)
+        rough = not sparse and _fits_float32(squares.min(initial=1), squares.max(initial=1))
         for number, part in enumerate(parts):
-            estimate, error = _estimate(
-                centred, *(kept[number] if kept else _tile(gallery, part, centre)), score.subset(part)
-            )
-            inside = np.flatnonzero((own[rows] >= part.start) & (own[rows] < part.stop))
-            estimate[inside, own[rows][inside] - part.start] = np.inf
-            threshold = best.scores[:, -1]
-            if estimate.shape[1] > k and np.isinf(threshold).any():
-                threshold = np.minimum(threshold, _above_kth(estimate, k) + error)
-            query, items = np.divmod(
-                np.flatnonzero(estimate < np.nextafter(threshold + error, np.inf)[:, None]), estimate.shape[1]
-            )
-            if not len(items):
-                continue
-            items += part.start
-            base = np.empty(len(items))
-            for pairs in slices(
-                len(items), _rows_per_tile(gallery.vectors) // (1 if sparse else _PAIR_STEPS_PER_TILE) + 1
-            ):
-                base[pairs] = _paired_base(block[query[pairs]], gallery.weighted(items[pairs]), score.metric)
-            best = keep_best(best, query, round_score(base * score.scale[items] + score.offset[items]), items)
+            query, items = _candidates(tile(number, rough), centred, squares, best, own[rows])
+            if rough and len(items) > len(squares) * (2 * k + _TOLERATED * (part.stop - part.start)):
+                query, items = _candidates(tile(number, rough := False), centred, squares, best, own[rows])
+            if len(items):
+                base = np.empty(len(items))
+                for pairs in slices(len(items), most_rows // (1 if sparse else _PAIR_STEPS_PER_TILE) + 1):
+                    base[pairs] = _paired_base(block[query[pairs]], gallery.weighted(items[pairs]), score.metric)
+                best = keep_best(best, query, round_score(base * score.scale[items] + score.offset[items]), items)
         return best
 
     found = map_threads(search, blocks, label="searching")

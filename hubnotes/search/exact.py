@@ -10,7 +10,7 @@ import shutil
 import sys
 import warnings
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
@@ -19,7 +19,8 @@ from ..data.checks import Array, is_sparse
 from .direct import direct_search
 from .neighbors import Neighbors
 from .score import Best, Rows, Score
-from .searcher import as_neighbors
+from .searcher import as_neighbors, places_of
+from .ties import large_groups
 
 if TYPE_CHECKING:
     from hubnotes.search.tiled import TiledSearch
@@ -30,9 +31,9 @@ __all__ = ["ExactSearch", "SearchPath"]
 # %% ../../nbs/api/search/exact.ipynb #779ff35f
 SearchPath: TypeAlias = Literal["direct", "int8", "float32", "gpu"]
 
-_WORTH_LOADING = 1e10  # multiplications: about half a second of direct search, the time that numba takes to load
+_WORTH_LOADING = 3e10  # multiplications: about half a second of direct search, the time that numba takes to load
 _WORTH_TILES = 1e6  # the same, once it is loaded
-_WORTH_COMPILING = 2e11  # of many small searches together: about the time of the first compilation
+_WORTH_COMPILING = 1.5e12  # about the time of the first compilation
 _WORTH_INT8 = 32  # queries
 _WORTH_A_GPU = 5e11  # multiplications: about the time that torch and CUDA take to start
 _PROBE = 12  # queries that show whether a bound bites
@@ -43,6 +44,16 @@ _SAME_SCORE = 1e-9  # two paths add up in different orders
 
 def _probe_rows(count: int) -> Array:
     return np.unique(np.linspace(0, count - 1, _PROBE).astype(int))
+
+
+def _worth_loading(work: float) -> bool:
+    if not _WORTH_LOADING < work < _WORTH_COMPILING:
+        return work > _WORTH_LOADING
+    from hubnotes.search.warming import compile_elsewhere, is_compiled
+
+    if not (ready := is_compiled()):
+        compile_elsewhere()
+    return ready
 
 
 @cache
@@ -62,7 +73,7 @@ _COST_OF_A_PAIR, _COST_OF_AN_ITEM = 100, 30  # fixed costs, counted in dimension
 class ExactSearch:
     """Searches `gallery` under one score, or under two of one metric. `path` forces a path."""
 
-    _process_work = 0
+    _process_work, _kernels_loaded = 0, False
 
     def __init__(
         self, gallery: Rows, *scores: Score, device: str | None = None, path: SearchPath | None = None
@@ -82,6 +93,8 @@ class ExactSearch:
         """As `search`, for the searchers that build on this one."""
         if not len(queries):
             return [Best.unfilled(0, k) for k in ks]
+        if len(queries) >= _QUERIES_TO_PROBE and len(self._copies):
+            return self._search_without_surplus(queries, ks, own)
         path = self.path or self._choose_path(len(queries))
         if path == "gpu" and self.path is None and self.device is None:
             try:
@@ -105,6 +118,20 @@ class ExactSearch:
         found = self._search_tiles(queries, ks, own, path)
         self._tiled_queries += len(queries)
         return found
+
+    @cached_property
+    def _copies(self) -> list[Array]:
+        return large_groups(self.gallery, self.scores)
+
+    def _search_without_surplus(self, queries: Rows, ks: Sequence[int], own: Array) -> list[Best]:
+        """Ties go to the lower row, so of many copies only the first few can be found. No bound rules out the rest."""
+        surplus = np.concatenate([group[max(ks) + 1 :] for group in self._copies])
+        kept = np.delete(np.arange(len(self.gallery)), surplus)
+        scores = [score.subset(kept) for score in self.scores]
+        thinned = ExactSearch(self.gallery.subset(kept), *scores, device=self.device, path=self.path)
+        thinned._copies = []
+        found = thinned.lists(queries, ks, places_of(own, kept, len(self.gallery)))
+        return [Best(best.scores, kept[best.items]) for best in found]
 
     def _search_in_turn(self, queries: Rows, ks: Sequence[int], own: Array, path: SearchPath) -> list[Best]:
         """The direct path and the GPU's take one score at a time."""
@@ -139,10 +166,7 @@ class ExactSearch:
             return "gpu"
         self._work += work
         ExactSearch._process_work += work
-        if "hubnotes.search.tiled" in sys.modules:
-            worth_it = self._work > _WORTH_TILES
-        else:
-            worth_it = work > _WORTH_LOADING or ExactSearch._process_work > _WORTH_COMPILING
+        worth_it = self._work > _WORTH_TILES if ExactSearch._kernels_loaded else _worth_loading(self._process_work)
         if not worth_it or "float32" in self._defeated:
             return "direct"
         from hubnotes.search.int8 import INSTRUCTIONS
@@ -153,6 +177,7 @@ class ExactSearch:
     def _search_tiles(self, queries: Rows, ks: Sequence[int], own: Array, path: SearchPath) -> list[Best]:
         from hubnotes.search.tiled import TiledSearch
 
+        ExactSearch._kernels_loaded = True
         if (tiled := self._tiled) is None or tiled.int8 != (path == "int8"):
             tiled = self._tiled = TiledSearch(self.gallery, self.scores, int8=path == "int8")
         if (

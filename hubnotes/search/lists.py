@@ -39,6 +39,7 @@ __all__ = [
     "Gallery",
     "compiled",
     "consider",
+    "exact_base",
     "finish",
     "inlined",
     "inner",
@@ -122,7 +123,8 @@ def _difference(query: float, query_weight: float, item: float, item_weight: flo
 
 
 @kernel(nogil=True, fastmath={"reassoc", "contract"}, _nrt=False)
-def _exact_base(query: Array, query_weight: float, item: Array, item_weight: float, metric: int) -> float:
+def exact_base(query: Array, query_weight: float, item: Array, item_weight: float, metric: int) -> float:
+    """The base score of two weighted rows, in float64."""
     total = 0.0
     if metric == DOT:
         for i in range(len(item)):
@@ -188,7 +190,7 @@ def _offer(gallery: Gallery, block: Block, query: int, item: int, score: float) 
 @inlined
 def rescore(gallery: Gallery, block: Block, query: int, item: int) -> float:
     """Score an item exactly, and offer it to the query's heap."""
-    base = _exact_base(
+    base = exact_base(
         block.vectors[query], block.weights[query], gallery.vectors[item], gallery.weights[item], gallery.units.metric
     )
     score: float = _round_score(base * gallery.scale[item] + gallery.offset[item])

@@ -15,7 +15,7 @@ from .neighbors import Neighbors
 from .score import Best, Rows, Score
 
 # %% auto #0
-__all__ = ["Searcher", "as_neighbors", "no_own_rows"]
+__all__ = ["Searcher", "as_neighbors", "no_own_rows", "places_in", "places_of"]
 
 
 # %% ../../nbs/api/search/searcher.ipynb #db3a285b
@@ -33,6 +33,18 @@ class Searcher(Protocol):
 def no_own_rows(count: int) -> Array:
     """`own` for queries that are not gallery rows."""
     return np.full(count, -1)
+
+
+def places_in(sample: Array, count: int) -> Array:
+    """For each of `count` rows its place in `sample`, or -1."""
+    places = np.full(count, -1)
+    places[sample] = np.arange(len(sample))
+    return places
+
+
+def places_of(rows: Array, sample: Array, count: int) -> Array:
+    """The same for some `rows`, among which -1 stands for none."""
+    return np.where(rows >= 0, places_in(sample, count)[rows], -1)
 
 
 def as_neighbors(lists: Sequence[Best], gallery: Rows, recall: float | None = None) -> list[Neighbors]:

@@ -6,19 +6,31 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ..data.checks import Array, Vectors, is_sparse
-from ..runtime.work import slices
+from ..runtime.work import parts_needed, slices
 from .neighbors import Neighbors
+from .score import Rows, Score
 
 # %% auto #0
-__all__ = ["first_copy", "share_ties"]
-
+__all__ = ["first_copy", "large_groups", "share_ties"]
 
 # %% ../../nbs/api/search/ties.ipynb #53817e1b
+_COLUMNS_COMPARED = 8
+
+
+def _may_be_copies(vectors: Array) -> Array:
+    """The rows that agree with another in a few columns."""
+    key = np.zeros(len(vectors))
+    for number, column in enumerate(vectors[:, :: parts_needed(vectors.shape[1], _COLUMNS_COMPARED)].T):
+        key += column * np.sqrt(number + 2)
+    _, places, counts = np.unique(key, return_inverse=True, return_counts=True)
+    return np.flatnonzero(counts[places] > 1)
+
+
 def first_copy(vectors: Vectors) -> Array:
     """For each row, the number of the first row that equals it."""
 
@@ -29,8 +41,26 @@ def first_copy(vectors: Vectors) -> Array:
         filled = vectors.data[span] != 0
         return bytes(vectors.indices[span][filled].data) + bytes(vectors.data[span][filled].data)
 
-    seen: dict[bytes, int] = {}
-    return np.array([seen.setdefault(hashlib.sha256(content(row)).digest(), row) for row in range(vectors.shape[0])])
+    first, seen = np.arange(vectors.shape[0]), dict[bytes, int]()
+    for row in first.tolist() if is_sparse(vectors) else _may_be_copies(vectors).tolist():
+        first[row] = seen.setdefault(hashlib.sha256(content(row)).digest(), row)
+    return first
+
+
+# %% ../../nbs/api/search/ties.ipynb #e323d5c5
+_SAMPLED_ROWS, _LEAST_IN_SAMPLE, _FEWEST_ROWS = 256, 8, 1000
+
+
+def large_groups(gallery: Rows, scores: Sequence[Score]) -> list[Array]:
+    """The large groups of equal dense rows that also have equal scores."""
+    if is_sparse(vectors := gallery.vectors) or len(gallery) < _FEWEST_ROWS:
+        return []
+    sample, groups = np.random.default_rng(0).choice(len(gallery), _SAMPLED_ROWS, replace=False), []
+    for row in sample[np.flatnonzero(np.bincount(first_copy(vectors[sample])) >= _LEAST_IN_SAMPLE)]:
+        same = [(vectors[part] == vectors[row]).all(axis=1) for part in slices(len(gallery), _FEWEST_ROWS)]
+        alike = [terms == terms[row] for score in scores for terms in (score.scale, score.offset)]
+        groups.append(np.flatnonzero(np.all([np.concatenate(same), *alike], axis=0)))
+    return groups
 
 
 # %% ../../nbs/api/search/ties.ipynb #687d113f

@@ -18,7 +18,7 @@ from .int8 import GROUP, INSTRUCTIONS, PANEL, aligned_zeros, as_queries, new_pan
 from .score import Best, Rows, Score, lengths_of
 
 # %% auto #0
-__all__ = ["TiledSearch"]
+__all__ = ["TiledSearch", "code_rows", "read_only"]
 
 # %% ../../nbs/api/search/tiled.ipynb #627b0f6d
 _NO_PANELS, _NO_FLOATS = new_panels(0, 0), np.empty((0, 0), dtype=np.float32)
@@ -34,14 +34,15 @@ class _Coded(NamedTuple):
     measured: Array
 
 
-def _read_only(array: Array) -> Array:
+def read_only(array: Array) -> Array:
     """numba would compile twice for arrays with and without this flag."""
     view = np.ascontiguousarray(array).view()
     view.flags.writeable = False
     return view
 
 
-def _code(vectors: Array, weights: Array, centre: Array, int8: bool) -> _Coded:
+def code_rows(vectors: Array, weights: Array, centre: Array, int8: bool) -> _Coded:
+    """The codes of the weighted rows less `centre`, and what was measured of them."""
     count, dim = vectors.shape
     panels = new_panels(count, dim) if int8 else _NO_PANELS
     floats = _NO_FLOATS if int8 else np.empty((count, dim), dtype=np.float32)
@@ -58,7 +59,7 @@ def _code(vectors: Array, weights: Array, centre: Array, int8: bool) -> _Coded:
 
 def _code_gallery(rows: Rows, metric: Metric, int8: bool) -> tuple[_Coded, Array]:
     """The codes, and the centre that they are taken from."""
-    vectors, weights, centre = _read_only(rows.vectors), _read_only(rows.weights), rows.centre()
+    vectors, weights, centre = read_only(rows.vectors), read_only(rows.weights), rows.centre()
     if (
         not int8
         and vectors.dtype == np.float32
@@ -67,7 +68,7 @@ def _code_gallery(rows: Rows, metric: Metric, int8: bool) -> tuple[_Coded, Array
         lengths = 1 / weights if metric == "cosine" else lengths_of(vectors)
         if ((lengths == 0) | ((lengths > _SHORTEST) & (lengths < _LONGEST))).all():  # their products fit float32
             return _Coded(vectors, measure_as_stored(lengths * weights, weights, len(centre))), np.zeros_like(centre)
-    return _code(vectors, weights, centre, int8), centre
+    return code_rows(vectors, weights, centre, int8), centre
 
 
 def _typical(values: Array) -> float:
@@ -111,7 +112,7 @@ class TiledSearch:
         self.galleries = []
         for score in scores:
             units = Units(METRICS.index(score.metric), length, _typical(score.scale), product_error, centre_length, dim)
-            arrays = [_read_only(each) for each in (rows.vectors, rows.weights, score.scale, score.offset)]
+            arrays = [read_only(each) for each in (rows.vectors, rows.weights, score.scale, score.offset)]
             terms = aligned_zeros((self.n_tiles, 8, TILE), np.float32)
             fill_item_terms(self.coded.measured, arrays[2], arrays[3], units, terms)
             self.galleries.append(lists.Gallery(arrays[0], arrays[1], arrays[2], arrays[3], terms, units))
@@ -127,9 +128,9 @@ class TiledSearch:
 
         def search_block(rows: slice) -> int:
             vectors = queries.vectors[rows].toarray() if is_sparse(queries.vectors) else queries.vectors[rows]
-            vectors = _read_only(vectors.astype(np.promote_types(vectors.dtype, gallery.dtype), copy=False))
-            weights = _read_only(queries.weights[rows])
-            coded = _code(vectors, weights, self.centre, self.int8)
+            vectors = read_only(vectors.astype(np.promote_types(vectors.dtype, gallery.dtype), copy=False))
+            weights = read_only(queries.weights[rows])
+            coded = code_rows(vectors, weights, self.centre, self.int8)
             blocks = [
                 lists.new_block(vectors, weights, own[rows].astype(np.int64), k, _ROOM + _ROOM_PER_NEIGHBOR * k)
                 for k in ks
