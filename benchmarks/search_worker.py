@@ -15,8 +15,9 @@ def unit(rows):
 
 def with_hubnotes(gallery, case):
     import hubnotes as hn
-    import hubnotes.search.tiled  # as after the first large search
+    from hubnotes.search.exact import ExactSearch
 
+    ExactSearch._kernels_loaded = True  # as after the first large search
     options = {"metric": case["metric"], "reduction": case.get("reduction"), "device": "cpu"}
     if case["group"] == "one query":
         index = hn.Index(gallery, **options)

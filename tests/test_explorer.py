@@ -136,7 +136,7 @@ def test_a_saved_report_and_explorer_are_readable_in_the_dark_theme_without_a_ke
             [sys.executable, "-m", "jupyter", "trust", "a.ipynb"], cwd=tmp_path, env=os.environ | private, check=True
         )
     with jupyterlab(tmp_path, "Dark") as page:
-        page.get_by_role("button", name="No Kernel").click()
+        page.get_by_role("dialog").get_by_role("button", name="No Kernel").click()
         page.locator('body[data-jp-theme-light="false"] .hubnotes').nth(1).wait_for(state="attached")
         assert page.locator(".jp-OutputArea style").count() == 2 * trusted
         assert page.evaluate(LEAST_CONTRAST) > 4.5 and not page.get_by_text("Loading widget").is_visible()

@@ -72,7 +72,8 @@ print(len(re.findall(sys.argv[1], multiply.inspect_asm(multiply.signatures[0])))
 
 def test_a_processor_without_fast_int8_searches_float32_tiles(tmp_path):
     script = """
-import numpy as np, hubnotes as hn, hubnotes.search.tiled
+import numpy as np, hubnotes as hn, hubnotes.search.exact
+hubnotes.search.exact.ExactSearch._kernels_loaded = True
 rows = np.random.default_rng(0).normal(size=(3000, 16))
 index = hn.Index(rows, metric="dot")
 nearest = index.search(rows, k=1).indices[:, 0]

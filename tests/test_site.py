@@ -4,6 +4,7 @@ import shutil
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -35,11 +36,7 @@ def test_every_notebook_has_a_page_and_every_local_link_leads_somewhere():
 
 def test_every_public_name_has_an_example_that_runs_by_itself():
     cells = nbformat.read(SITE.parent / "nbs/guides/reference.ipynb", as_version=4).cells
-    examples = {
-        cell.source[5:-1]: after
-        for cell, after in zip(cells, cells[1:], strict=False)
-        if cell.source.startswith("### ")
-    }
+    examples = {cell.source[5:-1]: after for cell, after in pairwise(cells) if cell.source.startswith("### ")}
     assert set(examples) == {*hn.__all__, "Report"}
     for example in examples.values():
         exec(example.source, {"__name__": "pasted"})
@@ -77,7 +74,8 @@ def test_the_manual_fits_a_phone_hides_nothing_on_a_laptop_and_loads_nothing_fro
         page.goto(address + path.relative_to(SITE).as_posix())
         faults += [(path.stem, 1280, each) for each in page.evaluate(cut)]
         page.set_viewport_size({"width": 390, "height": 800})
-        faults += [(path.stem, 390, width)] * ((width := page.evaluate("document.documentElement.scrollWidth")) > 390)
+        if (width := page.evaluate("document.documentElement.scrollWidth")) > 390:
+            faults.append((path.stem, 390, width))
     assert not faults and not page.elsewhere
 
 

@@ -6,13 +6,10 @@ import textwrap
 from functools import cached_property
 from itertools import groupby
 
-from fastcore.docscrape import NumpyDocString
 from nbdev.process import Processor
 
 import hubnotes as hn
 from hubnotes.report.report import Report
-
-SECTIONS = ["Summary", "Extended", "Parameters", "Attributes", "Returns"]
 
 
 def _signature(name, function):
@@ -30,22 +27,20 @@ def _signature(name, function):
 def _description(value):
     """A docstring as Markdown, with a table for each numpydoc section."""
     text = inspect.cleandoc(value.__doc__ or "")
-    if "\n---" not in text:
-        return text
-    parts, parsed = (
-        [re.split(r"\n\n\w+\n---", text)[0]],
-        NumpyDocString(text, supported_sections=SECTIONS, supports_params=SECTIONS),
-    )
-    for section, heading in (("Parameters", "parameter"), ("Attributes", "attribute")):
-        rows = [f"| `{each.name}` | {each.type} | {' '.join(each.desc)} |" for each in (parsed[section] or {}).values()]
-        parts += ["\n".join([f"| {heading} | type and default | meaning |", "|--|---|------|", *rows])] if rows else []
-    if returned := re.search(r"Returns\n-+\n(.*)\n((?s:.*))", text):
-        parts.append(f"**Returns** {returned[1]}: {' '.join(returned[2].split())}")
+    summary, *sections = re.split(r"\n\n(\w+)\n-+\n", text)
+    parts = [summary]
+    for section, body in zip(sections[::2], sections[1::2], strict=True):
+        entries = [(head, " ".join(meaning.split())) for head, meaning in re.findall(r"(?m)^(\S.*)((?:\n +.*)*)", body)]
+        if section == "Returns":
+            parts += [f"**Returns** {kind}: {meaning}" for kind, meaning in entries]
+            continue
+        rows = ["| `{}` | {} | {} |".format(*head.partition(" : ")[::2], meaning) for head, meaning in entries]
+        parts.append("\n".join([f"| {section.lower()[:-1]} | type and default | meaning |", "|--|---|------|", *rows]))
     return "\n\n".join(parts)
 
 
 def _entry(name, value):
-    heading = name if isinstance(value, property | cached_property) else _signature(name, value)
+    heading = name if name == "Report" or isinstance(value, property | cached_property) else _signature(name, value)
     return f"```python\n{heading}\n```\n\n{_description(value)}"
 
 

@@ -16,6 +16,10 @@ def finish(page):
             script.decompose()
     for table in page.select("main table:not(.dataframe, .hubnotes table)"):
         table.wrap(page.new_tag("div", attrs={"class": "wide"}))
+    for name in page.select("table.dataframe th"):
+        if name.string:  # so that a long name may wrap
+            *parts, last = name.string.extract().split("_")
+            name.extend([*(each for part in parts for each in (f"{part}_", page.new_tag("wbr"))), last])
     for cell in page.select('.cell[data-tags*="parameters"]'):
         cell.wrap(page.new_tag("details")).insert(0, page.new_tag("summary", string=PARAMETERS))
 
