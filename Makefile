@@ -46,7 +46,7 @@ record: record-hubs record-hub_anatomy record-small_gallery record-remedies reco
 	record-retrieval record-corpus_size record-few_labels record-evidence record-trust  ## Refresh the recorded results (hours)
 
 record-%: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/hubnotes run $* --profile cpu $(RECORD_$*) --out runs/recorded/$*
+	OMP_NUM_THREADS=1 HF_HUB_DISABLE_PROGRESS_BARS=1 $(BIN)/hubnotes run $* --profile cpu $(RECORD_$*) --out runs/recorded/$*
 	cp runs/recorded/$*/results.csv data/$*.csv
 	$(BIN)/jupyter nbconvert runs/recorded/$*/$*.ipynb --to notebook --output-dir nbs/experiments \
 		--TagRemovePreprocessor.enabled=True --TagRemovePreprocessor.remove_cell_tags injected-parameters

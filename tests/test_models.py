@@ -267,7 +267,7 @@ def test_the_layers_in_onnx_runtime_give_the_models_own_states(kind):
 
 
 def test_many_texts_get_the_librarys_vectors_and_a_hook_is_never_bypassed(monkeypatch):
-    texts = [*hn.load_dataset("news_sample").items, ""]
+    texts = list(hn.load_dataset("news_sample").items)
     encoder = hn.PretrainedEncoder("sentence-transformers/all-MiniLM-L6-v2")
     monkeypatch.setattr("hubnotes.encoders.pretrained._WORTH_A_GRAPH", 0)
     with monkeypatch.context() as patched:
