@@ -53,7 +53,7 @@ record-%: .venv/installed
 	$(BIN)/nbdev-clean
 
 benchmarks: .venv/installed  ## Time the package beside its peers, on an otherwise idle machine
-	for name in reading search scale audit storage training retrieval; do $(BIN)/python benchmarks/$$name.py || exit 1; done
+	for name in reading search scale audit storage training retrieval few_labels; do $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "hubnotes needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -2,7 +2,7 @@
 
 All get the default encoder, the same labels and the whole test set. The seconds are the processor's, on one thread,
 for loading, fitting and predicting, with nothing cached. Rows that the result file has are not made again.
-It needs `pip install setfit`.
+It needs `pip install setfit` for the rows that are missing.
 """
 
 import sys

@@ -94,7 +94,7 @@ def graph(_):
 
     seconds, found = timed(lambda: hn.knn(rows, approximate=0.95, device="cpu"))
     yield {"library": "hubnotes"} | measures(found.indices, seconds) | {"reported recall": found.recall}
-    for count in range(18, 51, 4):
+    for count in range(12, 51, 2):
         seconds, peer = timed(lambda count=count: NNDescent(rows, metric="cosine", n_neighbors=count, random_state=0))
         lists = peer.neighbor_graph[0]
         others = np.argsort(lists == np.arange(len(rows))[:, None], axis=1, kind="stable")[:, :10]

@@ -126,7 +126,7 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     device : str, optional
         "cpu", "cuda" or "cuda:N". By default CUDA, if it works.
     int8 : bool, default True
-        Whether the default model may embed in int8 on a processor, which is twice as fast and about as accurate.
+        Whether the default model may embed in int8 on a processor, which is nearly twice as fast and about as accurate.
     cache : bool, default True
         Whether the corpus's vectors are kept on disk.
     progress : bool, default True
