@@ -49,11 +49,12 @@ def first_copy(vectors: Vectors) -> Array:
 
 # %% ../../nbs/api/search/ties.ipynb #e323d5c5
 _SAMPLED_ROWS, _LEAST_IN_SAMPLE, _FEWEST_ROWS = 256, 8, 1000
+_MOST_BYTES = 2**29  # the search without the copies works on a copy of the other rows
 
 
 def large_groups(gallery: Rows, scores: Sequence[Score]) -> list[Array]:
     """The large groups of equal dense rows that also have equal scores."""
-    if is_sparse(vectors := gallery.vectors) or len(gallery) < _FEWEST_ROWS:
+    if is_sparse(vectors := gallery.vectors) or len(gallery) < _FEWEST_ROWS or vectors.nbytes > _MOST_BYTES:
         return []
     sample, groups = np.random.default_rng(0).choice(len(gallery), _SAMPLED_ROWS, replace=False), []
     for row in sample[np.flatnonzero(np.bincount(first_copy(vectors[sample])) >= _LEAST_IN_SAMPLE)]:

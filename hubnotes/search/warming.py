@@ -8,6 +8,7 @@ from __future__ import annotations
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -35,7 +36,8 @@ def _folder() -> Path | None:
 
 def compile_kernels() -> None:
     """Run a small search on each path, unless another process is at it."""
-    psutil.Process().nice(_LOW_PRIORITY)
+    with suppress(psutil.AccessDenied):  # it is lower already
+        psutil.Process().nice(_LOW_PRIORITY)
     with filelock.FileLock(Path(str(_folder()), "compiling.lock"), blocking=False):
         for dtype in (np.float32, np.float64):
             rows = Rows.of(np.random.default_rng(0).random(_EXAMPLE_SHAPE, dtype=dtype), "cosine", "rows")
@@ -46,9 +48,8 @@ def compile_kernels() -> None:
 @cache
 def compile_elsewhere() -> None:
     """Start the process, once."""
-    code = (
-        f"import sys; sys.path[:] = {sys.path!r}; import hubnotes.search.warming as kernels; kernels.compile_kernels()"
-    )
+    paths = [*map(str, sys.path)]
+    code = f"import sys; sys.path[:] = {paths!r}; import hubnotes.search.warming as kernels; kernels.compile_kernels()"
     hidden = subprocess.DEVNULL
     process = subprocess.Popen([sys.executable, "-c", code], stdin=hidden, stdout=hidden, stderr=hidden)
     threading.Thread(target=process.wait, daemon=True).start()
