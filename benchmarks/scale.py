@@ -78,11 +78,16 @@ def growth(folder):
 
 
 def graph(_):
+    for dataset, fewest in {"fashion_mnist": 12, "cifar10": 22}.items():
+        yield from ({"data": dataset} | row for row in graph_beside_peer(dataset, fewest))
+
+
+def graph_beside_peer(dataset, fewest):
     """Leave-one-out under the cosine, beside PyNNDescent with the fewest neighbours that reach the same target."""
     from pynndescent import NNDescent
     from search_cases import picture_places
 
-    rows = picture_places("fashion_mnist", 20_000)
+    rows = picture_places(dataset, 20_000)
     hn.knn(rows[:12_000], approximate=0.5), NNDescent(rows[:3000], metric="cosine")  # both compile
     exact_seconds, exact = timed(lambda: hn.knn(rows, device="cpu"))
     row = {"vectors": len(rows), "exact seconds": exact_seconds, "exact skewness": hn.hubness(exact).skewness}
@@ -94,7 +99,7 @@ def graph(_):
 
     seconds, found = timed(lambda: hn.knn(rows, approximate=0.95, device="cpu"))
     yield {"library": "hubnotes"} | measures(found.indices, seconds) | {"reported recall": found.recall}
-    for count in range(12, 51, 2):
+    for count in range(fewest, 51, 2):
         seconds, peer = timed(lambda count=count: NNDescent(rows, metric="cosine", n_neighbors=count, random_state=0))
         lists = peer.neighbor_graph[0]
         others = np.argsort(lists == np.arange(len(rows))[:, None], axis=1, kind="stable")[:, :10]
