@@ -51,7 +51,7 @@ def _miniature(trial: Trial) -> tuple[Trial, Array]:
     others = np.setdiff1d(np.arange(len(trial.gallery)), wanted)
     items = np.union1d(wanted, others[sample_rows(len(others), most - len(wanted), trial.seed)])
     queries = trial.queries.take(asked)
-    if (selves := asked if trial.own_queries else queries.selves) is not None:
+    if (selves := trial.selves(asked)) is not None:
         queries = replace(queries, selves=places_of(selves, items, len(trial.gallery)))
     return Trial(trial.gallery.take(items), queries, np.arange(len(asked)), trial.k, backend=Backend("cpu")), chosen
 

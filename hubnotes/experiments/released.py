@@ -24,7 +24,7 @@ UNCHANGED = {
     "ResNet18": "220d2dcb65b07842",
     "TextCNN": "475a8e57afed9221",
     "PretrainedEncoder": "e70ca670ded2fa60",
-    "retrieval": "efbcb27ec5f3ddbd",
+    "retrieval": "5955767ecc760575",
     "texts": "06804e357af15074",
 }
 

@@ -25,7 +25,7 @@ from .plots import GREY, plot_counts, plot_counts_against, plot_fixes
 from .wording import advice, findings, verdict
 
 # %% auto #0
-__all__ = ["TEMPLATES", "as_png", "cards", "neighbor_cards", "render"]
+__all__ = ["TEMPLATES", "cards", "neighbor_cards", "render"]
 
 # %% ../../nbs/api/report/page.ipynb #527fd26d
 _THUMBNAIL_SIDE = 96
@@ -62,8 +62,7 @@ def cards(side: Items, table: pd.DataFrame) -> list[dict[str, Any]]:
     return rows
 
 
-def as_png(figure: Figure) -> str:
-    """The figure as the source of an img."""
+def _png(figure: Figure) -> str:
     figure.savefig(png := io.BytesIO(), format="png", dpi=100)
     return _data_address(png)
 
@@ -76,7 +75,7 @@ def _cause_plots(report: Diagnosis) -> str:
         plot_counts_against(report.described["norm"].to_numpy().round(5), report.hubness, label="norm", ax=ax)
     closeness = report.described["centre_percentile"].to_numpy()
     plot_counts_against(closeness, report.hubness, label="closeness to the centre (percentile)", ax=centre)
-    return as_png(figure)
+    return _png(figure)
 
 
 def _fix_plots(report: Diagnosis) -> str:
@@ -92,7 +91,7 @@ def _fix_plots(report: Diagnosis) -> str:
         plot_fixes(points, "gain", chosen=str(report.recommendation), ax=quality)
         quality.hlines(np.arange(len(points)), points["gain_low"], points["gain_high"], color=GREY, linewidth=1)
         quality.set_xlabel(f"gain in {report.gain.measure}, points, with 95% interval")
-    return as_png(figure)
+    return _png(figure)
 
 
 # %% ../../nbs/api/report/page.ipynb #dd88eaaf

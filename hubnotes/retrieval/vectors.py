@@ -61,6 +61,7 @@ class TextVectors:
                 for name in encoder_names(names)
             ]
         self.device, self.cache, self.progress, self.conventions = device, cache, progress, conventions
+        self._rounded = [*map(Int8Encoder, self.encoders)]  # each builds its graph once, when it is first used
         self.use_int8([False] * len(self.encoders))
 
     @property
@@ -71,8 +72,8 @@ class TextVectors:
     def use_int8(self, int8: list[bool]) -> None:
         """Say for each encoder whether it runs in int8 from now on."""
         self.int8, self._parts = int8, []
-        for encoder, rounded in zip(self.encoders, int8, strict=True):
-            module, device = (Int8Encoder(encoder), "cpu") if rounded else (encoder, self.device)
+        for rounded, wanted in zip(self._rounded, int8, strict=True):
+            module, device = (rounded, "cpu") if wanted else (rounded.encoder, self.device)
             self._parts.append(CachedVectors(module, device=device, cache=self.cache, progress=self.progress))
 
     def use_int8_where_safe(self, texts: Sequence[str]) -> None:
@@ -82,8 +83,8 @@ class TextVectors:
         some = [text[:_CHECKED_CHARACTERS] for text in texts[:: parts_needed(len(texts), _CHECKED_TEXTS)]]
         self.use_int8(
             [
-                each.fits_a_stack(each.prepare(some)) and Int8Encoder(each).rounding_error(some) <= _TOLERATED_ERROR
-                for each in self.encoders
+                each.encoder.fits_a_stack(each.prepare(some)) and each.rounding_error(some) <= _TOLERATED_ERROR
+                for each in self._rounded
             ]
         )
 

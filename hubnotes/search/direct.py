@@ -52,12 +52,16 @@ def _product(block: Vectors, columns: Vectors) -> Array:
     return np.asarray(safe_sparse_dot(block, columns, dense_output=True))
 
 
+# What each metric multiplies the product by, and the squared lengths.
+_FACTORS: dict[Metric, tuple[float, float]] = {"euclidean": (-2, 1), "cosine": (-1, 0.5), "dot": (-1, 0)}
+
+
 def _estimate_base(
     block: Vectors, columns: Vectors, block_squares: Array, tile_squares: Array, metric: Metric
 ) -> Array:
-    base = _product(block * (-2 if metric == "euclidean" else -1), columns)
-    if metric != "dot":
-        share = 1 if metric == "euclidean" else 0.5
+    factor, share = _FACTORS[metric]
+    base = _product(block * factor, columns)
+    if share:
         base += share * block_squares[:, None]
         base += share * tile_squares
     return base
@@ -106,13 +110,6 @@ def map_base_rows(
 
 
 # %% ../../nbs/api/search/direct.ipynb #9bc35679
-_FACTORS: dict[Metric, tuple[float, float]] = {
-    "euclidean": (-2, 1),
-    "cosine": (-1, 0.5),
-    "dot": (-1, 0),
-}  # of the product, and of the squares
-
-
 def _extended(rows: Vectors, factor: Any, first: Array, second: Array, dtype: Any) -> Array:
     extended = np.empty((len(rows), rows.shape[1] + 2), dtype=dtype)
     np.multiply(rows, factor, out=extended[:, :-2], casting="same_kind")
