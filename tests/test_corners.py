@@ -45,6 +45,17 @@ def test_many_copies_change_no_neighbour(reduction, monkeypatch):
     assert (found.indices == hn.knn(rows, reduction=reduction).indices).all()
 
 
+@pytest.mark.parametrize("empirical", [False, True])
+def test_copies_that_share_a_list_get_their_own_mutual_proximity(empirical, monkeypatch):
+    rows, reduction = surface(300), hn.MutualProximity(empirical=empirical, bank_size=100)
+    rows[::3] = rows[0]
+    found = hn.knn(rows, reduction=reduction)
+    monkeypatch.setattr("hubnotes.hubs.mutual_proximity.first_copy", lambda vectors: np.arange(len(vectors)))
+    one_by_one = hn.knn(rows, reduction=reduction)
+    assert (found.indices == one_by_one.indices).all() and (found.indices != np.arange(300)[:, None]).all()
+    np.testing.assert_allclose(found.distances, one_by_one.distances, rtol=1e-9)
+
+
 def test_rows_that_wait_are_checked_counted_and_saved(tmp_path):
     rows = surface(30)
     index, buffer = hn.Index(rows[:1], ids=["0"]), np.empty_like(rows[:1])

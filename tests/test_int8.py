@@ -77,7 +77,7 @@ hubnotes.search.exact.ExactSearch._kernels_loaded = True
 rows = np.random.default_rng(0).normal(size=(3000, 16))
 index = hn.Index(rows, metric="dot")
 nearest = index.search(rows, k=1).indices[:, 0]
-print((nearest == (rows @ rows.T).argmax(axis=1)).all(), index._searcher._tiled.int8)
+print((nearest == (rows @ rows.T).argmax(axis=1)).all(), "int8" in index._searcher._coded)
 """
     environment = {**os.environ, "NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
     assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split() == [

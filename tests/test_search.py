@@ -22,7 +22,7 @@ from hubnotes.search.score import Rows, Score
 from hubnotes.search.tiled import TiledSearch
 
 TILED = ["float32", pytest.param("int8", marks=pytest.mark.skipif(not INSTRUCTIONS, reason="no fast int8"))]
-PATHS = ["direct", "gpu", *TILED]  # without CUDA, the GPU's code runs on the processor
+PATHS = ["direct", "small", "cells", "gpu", *TILED]  # without CUDA, the GPU's code runs on the processor
 
 SHAPES = {
     "normal": lambda rng, x: x,
@@ -120,16 +120,20 @@ def test_the_bound_spares_most_items(shape):
     assert tiled.rescored / 50 < 1000
 
 
-def test_clusters_that_defeat_int8_move_to_float32():
+@pytest.mark.parametrize(
+    ("spread", "n_queries", "path"), [(0.01, 100, "float32"), (0.01, 500, "cells"), (1e-5, 500, "cells")]
+)
+def test_tight_clusters_move_to_a_path_whose_bound_bites(spread, n_queries, path, monkeypatch):
+    monkeypatch.setattr(ExactSearch, "_kernels_loaded", True)
     rng = np.random.default_rng(0)
-    rows = Rows.of(
-        np.repeat(rng.normal(size=(2, 32)), 4000, axis=0) + 0.01 * rng.normal(size=(8000, 32)), "euclidean", "rows"
-    )
-    searcher = ExactSearch(rows, Score.of("euclidean", 8000))
-    (best,) = searcher.lists(rows.subset(slice(500)), [3], np.full(500, -1))
-    assert not searcher._tiled.int8
-    assert_nearest(best.items, best.scores, base(rows.vectors[:500], rows.vectors, "euclidean"))
-    assert pickle.loads(pickle.dumps(searcher))._tiled is None
+    rows = np.repeat(rng.normal(size=(2, 32)), 4000, axis=0) + spread * rng.normal(size=(8000, 32))
+    gallery = Rows.of(rows, "euclidean", "rows")
+    searcher = ExactSearch(gallery, Score.of("euclidean", 8000))
+    for _ in range(2):
+        (best,) = searcher.lists(gallery.subset(slice(n_queries)), [3], np.full(n_queries, -1))
+        assert_nearest(best.items, best.scores, base(rows[:n_queries], rows, "euclidean"))
+    assert list(searcher._coded) == [path] and path not in searcher._defeated
+    assert not pickle.loads(pickle.dumps(searcher))._coded
 
 
 FORMS = {

@@ -92,7 +92,7 @@ def check_device(device: object) -> str:
 
 def check_count(value: object, name: str, *, minimum: int = 1) -> int:
     """Return `value` as an int if it is a whole number of at least `minimum`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, int | numbers.Integral):
         raise TypeError(f"{name} must be a whole number, but is {value!r}.")
     if int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, but is {value}.")
@@ -112,7 +112,7 @@ def check_positive(value: object, name: str, *, at_most: float = np.inf) -> floa
 # %% ../../nbs/api/data/checks.ipynb #4d0fdd0d
 def is_sparse(value: object) -> bool:
     """Whether `value` is a scipy sparse matrix, without paying for the import of scipy."""
-    sparse = sys.modules.get("scipy.sparse")
+    sparse = None if isinstance(value, np.ndarray) else sys.modules.get("scipy.sparse")
     return sparse is not None and bool(sparse.issparse(value))
 
 
@@ -124,6 +124,8 @@ def is_tensor(value: object) -> bool:
 
 def to_numpy(value: Any, name: str) -> Array:
     """A numpy view or copy of a list, array, DataFrame or tensor (on any device, with or without gradients)."""
+    if type(value) is np.ndarray:
+        return value
     if is_tensor(value):
         tensor = value.detach().cpu()
         narrow = tensor.is_floating_point() and tensor.element_size() < 4  # numpy has no bfloat16
@@ -172,7 +174,7 @@ def _as_floats(array: Array, name: str) -> Array:
     if array.dtype.kind not in "biuf":
         remedy = " Turn texts into vectors with hubnotes.embed." if array.dtype.kind in "SUT" else ""
         raise TypeError(f"{name} must hold real numbers, but its type is {array.dtype}.{remedy}")
-    exact = np.float32 if np.can_cast(array.dtype, np.float32) else np.float64
+    exact = np.float32 if array.dtype == np.float32 or np.can_cast(array.dtype, np.float32) else np.float64
     return np.asarray(array, dtype=exact, order="C")
 
 
@@ -180,6 +182,8 @@ def _check_values(vectors: Vectors, name: str) -> None:
     with np.errstate(over="ignore", under="ignore", invalid="ignore"):
         # A sum in the array's own type is fast, and singles out the few rows that need a closer look.
         rough = squared_norms(vectors) if is_sparse(vectors) else np.vecdot(vectors, vectors)
+    if len(rough) == 1 and _SAFE_SQUARE_LOW <= rough[0] <= _SAFE_SQUARE_HIGH:  # a single query counts microseconds
+        return
     for row in (~((rough >= _SAFE_SQUARE_LOW) & (rough <= _SAFE_SQUARE_HIGH))).nonzero()[0]:
         values = vectors.data[vectors.indptr[row] : vectors.indptr[row + 1]] if is_sparse(vectors) else vectors[row]
         largest = float(np.abs(values).max(initial=0))

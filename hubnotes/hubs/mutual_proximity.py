@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 from scipy.special import log_ndtr
@@ -18,13 +18,14 @@ from ..runtime.work import slices
 from ..search.direct import map_base_rows
 from ..search.given import map_given_rows
 from ..search.neighbors import Neighbors
-from ..search.score import Rows, round_score
+from ..search.score import Best, Rows, round_score
 from ..search.searcher import Searcher, no_own_rows, places_of
+from ..search.ties import first_copy
 from .reduction import Reduction, State, base_to_distance, check_settings
 from .space import Space, sample_rows
 
 # %% auto #0
-__all__ = ["MAX_EMPIRICAL", "MutualProximity"]
+__all__ = ["MAX_EMPIRICAL", "MutualProximity", "Rate"]
 
 # %% ../../nbs/api/hubs/mutual_proximity.ipynb #4fe7d714
 _LEAST_RELATIVE_SPREAD, _LEAST_SPREAD = 1e-9, 1e-150  # equal distances must not divide by zero
@@ -82,30 +83,44 @@ def _share_not_farther(gallery: Rows, metric: Metric, plain: Neighbors, own: Arr
 
 # %% ../../nbs/api/hubs/mutual_proximity.ipynb #799568b1
 _SCORES_AT_ONCE = 2**20
-_FIRST_DEPTH = 8  # plain neighbours for each one wanted
+_FIRST_DEPTH = 7  # plain neighbours for each one wanted
 
 
-def _rerank(
-    searcher: Searcher, queries: Rows, k: int, own: Array, rate: Callable[[Array, Neighbors], tuple[Array, Array]]
-) -> Neighbors:
-    """`rate(rows, plain)` scores some queries' plain neighbours, and gives a lower bound for any farther item."""
-    available = len(searcher.gallery) - int((own >= 0).any())
-    best = Neighbors.unchecked(
-        np.empty((len(queries), k), dtype=np.int64), np.empty((len(queries), k)), len(searcher.gallery)
-    )
-    unsettled, depth = np.arange(len(queries)), _FIRST_DEPTH * k
+Rate: TypeAlias = Callable[[Array, Neighbors], tuple[Array, Array]]
+
+
+def _rerank(searcher: Searcher, queries: Rows, chosen: Array, k: int, rate: Rate) -> Best:
+    """The lists of the `chosen` queries.
+
+    `rate(rows, plain)` scores some queries' plain neighbours, and gives a lower bound for any farther item.
+    """
+    best, available = Best.unfilled(len(chosen), k), len(searcher.gallery)
+    unsettled, depth = np.arange(len(chosen)), _FIRST_DEPTH * k
     while len(unsettled):
         depth, settled = min(depth, available), np.empty(len(unsettled), dtype=bool)
         for part in slices(len(unsettled), max(1, _SCORES_AT_ONCE // depth)):
-            rows = unsettled[part]
-            (plain,) = searcher.search(queries.subset(rows), [depth], own[rows])
-            scores, bound = rate(rows, plain)
+            places = unsettled[part]
+            (plain,) = searcher.search(queries.subset(chosen[places]), [depth], no_own_rows(len(places)))
+            scores, bound = rate(chosen[places], plain)
             order = np.lexsort((plain.indices, scores))[:, :k]
-            best.distances[rows] = np.take_along_axis(scores, order, axis=1)
-            best.indices[rows] = np.take_along_axis(plain.indices, order, axis=1)
-            settled[part] = (best.distances[rows, -1] < bound) | (depth == available)
+            best.scores[places] = np.take_along_axis(scores, order, axis=1)
+            best.items[places] = np.take_along_axis(plain.indices, order, axis=1)
+            settled[part] = (best.scores[places, -1] < bound) | (depth == available)
         unsettled, depth = unsettled[~settled], 4 * depth
     return best
+
+
+# %% ../../nbs/api/hubs/mutual_proximity.ipynb #2fe49ae3
+def _rerank_without_copies(
+    searcher: Searcher, queries: Rows, traits: Array, k: int, own: Array, rate: Rate
+) -> Neighbors:
+    """`traits` is all else that `rate` knows of a query."""
+    kinds = first_copy(np.column_stack([first_copy(queries.vectors), round_score(traits)]))
+    chosen, places = np.unique(kinds, return_inverse=True)
+    shared = _rerank(searcher, queries, chosen, k + int((own >= 0).any()), rate)
+    others = np.argsort(shared.items[places] == own[:, None], axis=1, kind="stable")[:, :k]
+    scores, items = (each[places[:, None], others] for each in shared)
+    return Neighbors.unchecked(items, scores, len(searcher.gallery))
 
 
 # %% ../../nbs/api/hubs/mutual_proximity.ipynb #2646cad0
@@ -150,7 +165,7 @@ class MutualProximity(Reduction):
 
         def by_counting(rows: Array, plain: Neighbors) -> tuple[Array, Array]:
             # Items tied with the last may continue past it, so their counts are not final.
-            saw_all = plain.k == len(gallery) - int((own >= 0).any())
+            saw_all = plain.k == len(gallery)
             final = (plain.distances * (1 + _TIED_WITHIN) < plain.distances[:, -1:]) | saw_all
             shares = _share_not_farther(gallery, metric, plain, own[rows])
             return np.where(final, shares, np.inf), np.full(len(rows), plain.k / len(gallery))
@@ -164,8 +179,9 @@ class MutualProximity(Reduction):
             return round_score(of_query + of_item), round_score(of_query[:, -1])
 
         if self.empirical:
-            return _rerank(searcher, queries, k, own, by_counting)
+            own_kinds = np.where(own >= 0, first_copy(gallery.vectors)[own], -1)
+            return _rerank_without_copies(searcher, queries, own_kinds, k, own, by_counting)
         fits = _query_fits(queries, own, gallery, metric, self.bank_size)
-        found = _rerank(searcher, queries, k, own, by_normal_fits)
+        found = _rerank_without_copies(searcher, queries, fits, k, own, by_normal_fits)
         found.distances = -np.expm1(-found.distances)
         return found

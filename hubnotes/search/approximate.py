@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from ..data.checks import Array, Metric, is_sparse, squared_norms
-from ..runtime.work import progress_bar, slices
+from ..runtime.work import slices
+from .cells import Visits, groups_of
 from .descent import MOST_LINKS, Graph
 from .exact import ExactSearch
 from .int8 import INSTRUCTIONS
 from .neighbors import Neighbors
 from .score import Best, Rows, Score
-from .searcher import as_neighbors
-from .tiled import TiledSearch
+from .searcher import as_neighbors, is_symmetric
 
 # %% auto #0
 __all__ = ["ApproximateSearch"]
@@ -28,11 +28,6 @@ _NUMBERS_AT_ONCE, _VISITS_AT_ONCE = 2**20, 2**23
 _SMALLEST_MEAN_CELL = 400  # items
 _SAMPLES_PER_CELL, _KMEANS_ROUNDS = 64, 10
 _FARTHEST = 1e9  # keeps an outlier's squares inside float32
-
-
-def _groups(labels: Array, count: int) -> list[Array]:
-    """For each label from 0 to `count`, the places that have it, in order."""
-    return np.split(np.argsort(labels, kind="stable"), np.bincount(labels, minlength=count).cumsum()[:-1])
 
 
 class _Cells:
@@ -49,7 +44,7 @@ class _Cells:
         self.means = faiss.Kmeans(dim + 1, self.count, niter=_KMEANS_ROUNDS)
         self.means.train(self._points(gallery, sample, height[sample]))
         self.cell_of = self.nearest(gallery, 1, height)[:, 0]
-        self.members = _groups(self.cell_of, self.count)
+        self.members = groups_of(self.cell_of, self.count)
 
     def _points(self, rows: Rows, part: Any, height: Array) -> Array:
         points = np.empty((len(height), len(self.centre) + 1), dtype=np.float32)
@@ -65,7 +60,9 @@ class _Cells:
 
 
 # %% ../../nbs/api/search/approximate.ipynb #fb139f93
-_FIRST_LINKS, _MORE_LINKS, _LEAST_WIDTH, _WIDTH_PER_NEIGHBOR = 32, 16, 32, 1.5
+_LEAST_WIDTH, _WIDTH_PER_NEIGHBOR = 32, 1.5
+_STILL_MISSING = {32: 0.55, 48: 0.42}  # about this share of the missing neighbours, after a round with so many links
+_LOST_TO_CODES = 0.005  # of the recall
 _LEAST_PROGRESS = 1 / 4  # of the way to the target, in a round with all links
 
 
@@ -74,15 +71,17 @@ def _recall(found: Array, truth: Array) -> float:
     return float((found <= truth[:, -1:]).mean())
 
 
-def _grown_graph(gallery: Rows, metric: Metric, sample: Array, truth: Array, target: float) -> Best | None:
-    """Lists that reach the `target` on the `sample`, whose true scores are `truth`. None if no round gets there."""
-    k, n_links, before = truth.shape[1], _FIRST_LINKS, 0.0
-    graph = Graph(gallery, metric, width=max(_LEAST_WIDTH, round(_WIDTH_PER_NEIGHBOR * k)))
-    while (recall := _recall(graph.best(k, sample).scores, truth)) < target:
-        if n_links > MOST_LINKS and recall - before < _LEAST_PROGRESS * (target - before):
+def _grown_graph(gallery: Rows, metric: Metric, sample: Array, truth: Best, target: float) -> Best | None:
+    """Lists that reach the `target` on the `sample`, whose true lists are `truth`. None if no round gets there."""
+    k, before, graph = truth.items.shape[1], 0.0, Graph(gallery, metric)
+    n_cells = graph.cells_needed(sample, truth.items, target + _LOST_TO_CODES)
+    graph.start(n_cells, width=max(_LEAST_WIDTH, round(_WIDTH_PER_NEIGHBOR * k)))
+    while (recall := _recall(graph.best(k, sample).scores, truth.scores)) < target:
+        if graph.links.shape[1] == MOST_LINKS and recall - before < _LEAST_PROGRESS * (target - before):
             return None
-        graph.improve(min(n_links, MOST_LINKS))
-        n_links, before = n_links + _MORE_LINKS, recall
+        enough = [links for links, share in _STILL_MISSING.items() if share * (1 - recall) < 1 - target]
+        graph.improve(next((links for links in enough if links > graph.links.shape[1]), MOST_LINKS))
+        before = recall
     return graph.best(k)
 
 
@@ -116,9 +115,8 @@ class ApproximateSearch:
         sample, score = np.random.default_rng(0).choice(len(queries), 2 * _SAMPLE, replace=False), self.scores[0]
         truth = self._exact.lists(queries.subset(sample), ks[:1], own[sample])[0]
         to_tune, found = Best(truth.scores[:_SAMPLE], truth.items[:_SAMPLE]), None
-        among_itself = self.gallery.is_same(queries) and (own == np.arange(len(own))).all()
-        if among_itself and len(ks) == 1 and score.is_plain and score.metric != "dot" and INSTRUCTIONS:
-            graph = _grown_graph(self.gallery, score.metric, sample[:_SAMPLE], to_tune.scores, self.target)
+        if is_symmetric(self, queries, ks, own) and score.metric != "dot" and INSTRUCTIONS:
+            graph = _grown_graph(self.gallery, score.metric, sample[:_SAMPLE], to_tune, self.target)
             found = graph and [graph]
         if (found := found or self._search_cells(queries, ks, own, sample[:_SAMPLE], to_tune)) is None:
             return None
@@ -138,32 +136,11 @@ class ApproximateSearch:
         if sizes[order[:, :visits]].sum(axis=1).mean() > _LARGEST_SHARE * len(self.gallery):
             return None
 
-        found = [Best.unfilled(len(queries), k) for k in ks]
+        visiting = Visits(self.gallery, self.scores, queries, ks, own)
         for part in slices(len(queries), _VISITS_AT_ONCE // visits):
             nearest = cells.nearest(queries.subset(part), visits)
             # The nearest cell comes first, so that the others have little to offer.
             for chosen in (nearest[:, :1], nearest[:, 1:]):
-                for members, places in zip(
-                    progress_bar(cells.members, label="searching"), _groups(chosen.ravel(), cells.count), strict=True
-                ):
-                    for some in slices(
-                        len(places) if len(members) else 0, max(1, 4 * _NUMBERS_AT_ONCE // len(cells.centre))
-                    ):
-                        self._visit(members, queries, part.start + places[some] // chosen.shape[1], own, found)
-        return found
-
-    def _visit(self, members: Array, queries: Rows, rows: Array, own: Array, found: list[Best]) -> None:
-        """Improve the lists of the queries at `rows` with the items of one cell."""
-        cell = TiledSearch(
-            self.gallery.subset(members),
-            [score.subset(members) for score in self.scores],
-            int8=INSTRUCTIONS is not None,
-        )
-        places = np.searchsorted(members, own[rows]).clip(max=len(members) - 1)
-        own_here = np.where(members[places] == own[rows], places, -1)
-        ks, to_beat = [best.items.shape[1] for best in found], np.array([best.scores[rows, -1] for best in found])
-        for best, new in zip(found, cell.search(queries.subset(rows), ks, own_here, to_beat=to_beat), strict=True):
-            better = new.items[:, 0] >= 0
-            scores, items, changed = new.scores[better], new.items[better], rows[better]
-            offered = Best(np.where(items < 0, np.inf, scores), np.where(items < 0, -1, members[items]))
-            best.scores[changed], best.items[changed] = Best(best.scores[changed], best.items[changed]).merged(offered)
+                places = groups_of(chosen.ravel(), cells.count)
+                visiting.visit(cells.members, [part.start + each // chosen.shape[1] for each in places])
+        return visiting.found

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..data.checks import Array
-from .compiling import kernel
+from .compiling import kernel, use_whole_registers
 from .int8 import MAX_CODE, MAX_RUN_LENGTH, RUN, store_code
 
 # %% auto #0
@@ -50,6 +50,7 @@ _summing = kernel(nogil=True, fastmath={"reassoc", "contract"}, error_model="num
 
 @_summing
 def _int8_step(row: Array) -> float:
+    use_whole_registers()
     step = 0.0
     for half in range(2):
         for start in range(0, len(row) // 2, RUN):
@@ -67,6 +68,7 @@ def _int8_step(row: Array) -> float:
 
 @kernel(nogil=True, fastmath=False)  # the subtraction must come before any product
 def _centre_row(vector: Array, weight: float, centre: Array, row: Array) -> None:
+    use_whole_registers()
     for i in range(len(centre)):
         row[i] = vector[i] * weight - centre[i]
 
@@ -76,6 +78,7 @@ def encode(
     vectors: Array, weights: Array, centre: Array, int8: bool, panels: Array, floats: Array, measured: Array
 ) -> None:
     """Code `weights * vectors - centre` into `panels` if `int8`, else into `floats`, and fill `measured`."""
+    use_whole_registers()
     dim, centre_squares = len(centre), 0.0
     padded = 4 * math.ceil(dim / 4)  # four codes fill a word
     row, code = np.zeros(padded), np.zeros(padded, dtype=np.int32)

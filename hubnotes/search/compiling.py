@@ -11,13 +11,14 @@ from contextlib import suppress
 from importlib.resources import files
 from typing import Any
 
-from numba import njit
+from numba import njit, types
+from numba.extending import intrinsic
 
 # %% auto #0
-__all__ = ["SOURCE_HASH", "kernel"]
+__all__ = ["SOURCE_HASH", "kernel", "use_whole_registers"]
 
 # %% ../../nbs/api/search/compiling.ipynb #ffbb897c
-_KERNEL_MODULES = ("bounds", "compiling", "descent", "int8", "lists", "scan", "score")
+_KERNEL_MODULES = ("bounds", "compiling", "descent", "int8", "lists", "rough", "scan", "score", "small")
 _SOURCES = b"".join(files("hubnotes.search").joinpath(f"{name}.py").read_bytes() for name in _KERNEL_MODULES)
 SOURCE_HASH = hashlib.sha256(_SOURCES).hexdigest()[:12]
 
@@ -34,3 +35,14 @@ def kernel(**options: Any) -> Callable[[Any], Any]:
         return compiled
 
     return decorate
+
+
+# %% ../../nbs/api/search/compiling.ipynb #0e44068a
+@intrinsic
+def use_whole_registers(typing: Any) -> Any:
+    """In compiled code: let this function's loops use 512 bits, where the processor has them."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # llvmlite's own `add` knows few names
+
+    return types.void(), generate

@@ -5,181 +5,150 @@
 # %% ../../nbs/api/search/descent.ipynb #41ec64c4
 from __future__ import annotations
 
-from typing import Any, NamedTuple
-
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 from numba.cpython.unsafe.numbers import trailing_zeros
-from numba.extending import intrinsic
 
-from ..data.checks import METRICS, Array, Metric
-from ..runtime.work import even_slices, map_threads, progress_bar, slices, thread_count
-from .bounds import M_CODED_LENGTH, M_STEP
-from .compiling import kernel
-from .int8 import GROUP, INSTRUCTIONS, MAX_CODE, PANEL, as_queries, multiply_panel
-from .lists import exact_base
-from .score import Best, Rows, round_score
-from .tiled import code_rows, read_only
+from hubnotes.search.rough import (
+    Codes,
+    Lists,
+    codes_of,
+    compiled,
+    empty_lists,
+    fetch,
+    fill_lists,
+    inlined,
+    insert,
+    lay_out_items,
+    lay_out_queries,
+)
+
+from ..data.checks import METRICS, Array, Metric, squared_norms
+from ..runtime.work import even_slices, map_threads, parts_needed, progress_bar, slices, thread_count
+from .cells import groups_of
+from .compiling import use_whole_registers
+from .int8 import GROUP, PANEL, multiply_panel
+from .lists import exact_base, rounded
+from .score import Best, Rows
+from .tiled import read_only
 
 # %% auto #0
-__all__ = ["MOST_LINKS", "Codes", "Graph", "Lists"]
+__all__ = ["MOST_LINKS", "Graph"]
 
-# %% ../../nbs/api/search/descent.ipynb #6825bc77
-_WORDS_IN_A_LINE = 16  # of the cache
-_ROWS_A_TASK, _FARTHEST = 4096, 1e15
-_OPTIONS: dict[str, Any] = {"nogil": True, "fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
-_compiled, _inlined = kernel(**_OPTIONS), kernel(**_OPTIONS, _nrt=False, forceinline=True, no_cpython_wrapper=True)
-
-
-class Codes(NamedTuple):
-    """One row an item: its `words` as a panel holds them, its `starts` as a query, and its step and squared length."""
-
-    words: Array
-    starts: Array
-    sizes: Array
+# %% ../../nbs/api/search/descent.ipynb #1bac027c
+_KMEANS_ROUNDS, _SAMPLES_PER_CELL = 3, 32
+_MOST_CANDIDATES = 8000  # of an item; beyond that a round finds more in the same time
+_FEWEST_NEAR, _MOST_NEAR = 4, 16  # cells
+_ROWS_A_TASK = 4096
 
 
-def _codes_of(rows: Rows) -> Codes:
-    panels, measured = code_rows(read_only(rows.vectors), read_only(rows.weights), rows.centre(), True)
-    sizes = measured[:, [M_STEP, M_CODED_LENGTH]] / (np.median(measured[:, M_CODED_LENGTH]) or 1)
-    wide, parts = bool(INSTRUCTIONS and INSTRUCTIONS.vnni), slices(len(rows), GROUP * _ROWS_A_TASK)
-    starts = np.concatenate(
-        map_threads(lambda part: as_queries(panels, part.start, part.stop - part.start, wide)[1], parts)
-    )
-    words, starts = (each.transpose(0, 2, 1).reshape(-1, each.shape[1])[: len(rows)] for each in (panels, starts))
-    return Codes(words, starts, np.ascontiguousarray(sizes.clip(max=_FARTHEST) ** [1, 2], dtype=np.float32))
+def _nearest_centres(coded: Codes, items: Array, centres: Codes, count: int) -> Array:
+    lists, every = empty_lists(len(coded.sizes), count), np.arange(len(centres.sizes), dtype=np.int32)
+    parts = slices(len(items), _ROWS_A_TASK)
+    map_threads(lambda part: fill_lists(coded, items[part], centres, every, lists, False), parts, label="searching")
+    return lists.items[items]
 
 
-@intrinsic
-def _prefetch(typing: Any, array: Any, place: Any) -> Any:
-    """In compiled code: start to load the cache line of an entry, counted through all rows."""
+def _cells(rows: Rows) -> tuple[Codes, Array]:
+    """The rows' codes, and each row's nearest cells."""
+    from scipy.sparse import csr_array
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address = builder.gep(context.make_array(signature.args[0])(context, builder, values[0]).data, [values[1]])
-        arguments = [builder.bitcast(address, cgutils.voidptr_t), *map(cgutils.int32_t, (0, 3, 1))]  # read, keep, data
-        function = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
-        builder.call(cgutils.get_or_insert_function(builder.module, function, "llvm.prefetch.p0"), arguments)
-
-    return types.void(array, types.intp), generate
-
-
-@_inlined
-def _fetch(table: Array, row: int) -> None:
-    """Most of the time would go to waiting for memory."""
-    for column in range(0, table.shape[1], _WORDS_IN_A_LINE):
-        _prefetch(table, np.int64(row) * table.shape[1] + column)
-
-
-# %% ../../nbs/api/search/descent.ipynb #ad024f2c
-_ZERO = np.float32(MAX_CODE)
-_TREES, _LEAF, _AHEAD = 10, 64, 8
+    centre, n_cells = rows.centre(), round(len(rows) ** 0.5)
+    unit = float(np.sqrt(np.median(squared_norms(rows.sample() - centre)))) or 1.0
+    sample = np.random.default_rng(0).permutation(len(rows))[: _SAMPLES_PER_CELL * n_cells].astype(np.int32)
+    coded, sampled = codes_of(rows, centre, unit), rows.dense(sample)
+    centres = codes_of(Rows.of(sampled[:n_cells], "euclidean", "centres"), centre, unit)
+    for _ in range(_KMEANS_ROUNDS):
+        _, cells, sizes = np.unique(
+            _nearest_centres(coded, sample, centres, 1)[:, 0], return_inverse=True, return_counts=True
+        )
+        means = csr_array((1 / sizes[cells], (cells, np.arange(len(sample))))) @ sampled
+        centres = codes_of(Rows.of(means, "euclidean", "centres"), centre, unit)
+    n_near = int(np.clip(_MOST_CANDIDATES // n_cells, _FEWEST_NEAR, _MOST_NEAR))
+    return coded, _nearest_centres(coded, np.arange(len(rows), dtype=np.int32), centres, min(n_near, len(means)))
 
 
-@_compiled
-def _tree(coded: Codes, seed: int) -> tuple[Array, Array]:
-    """The order, and where its leaves start."""
-    order, sides = np.arange(len(coded.sizes)).astype(np.int32), np.empty(len(coded.sizes), dtype=np.float32)
-    codes, normal = coded.words.view(np.uint8), np.empty(4 * coded.words.shape[1], dtype=np.float32)
-    starts, nodes, state = [len(order)], [(0, len(order))], seed
-    while nodes:
-        first, stop = nodes.pop()
-        if stop - first <= _LEAF:
-            starts.append(first)
-            continue
-        state = (state * 48271 + 1) % 2147483647  # Lehmer's generator, since numba's own is shared with the user
-        size = stop - first
-        left, right = order[first + state % size], order[first + (state + 1 + state // size % (size - 1)) % size]
-        for i in range(len(normal)):
-            normal[i] = coded.sizes[right, 0] * (codes[right, i] - _ZERO) - coded.sizes[left, 0] * (
-                codes[left, i] - _ZERO
-            )
-        for place in range(first, stop):
-            _fetch(coded.words, order[min(place + _AHEAD, stop - 1)])
-            code, along = codes[order[place]], np.float32(0)
-            for i in range(len(normal)):
-                along += normal[i] * (np.float32(code[i]) - _ZERO)
-            sides[place] = 2 * along * coded.sizes[order[place], 0] + coded.sizes[left, 1] - coded.sizes[right, 1]
-        middle = first
-        for place in range(first, stop):
-            if sides[place] < 0:
-                order[place], order[middle] = order[middle], order[place]
-                middle += 1
-        middle = min(max(middle, first + size // 16), stop - size // 16)  # copies and outliers would make it deep
-        nodes.extend([(first, middle), (middle, stop)])
-    return order, np.array(starts)[::-1].copy()
+# %% ../../nbs/api/search/descent.ipynb #dbe64d10
+_MOST_OFFERS = 3  # times the mean
+
+
+@compiled
+def _offers(near: Array, n_cells: int, most: int) -> tuple[Array, Array]:
+    offers, counts = np.empty((n_cells, most), np.int32), np.zeros(n_cells, np.int64)
+    for rank in range(near.shape[1]):
+        for item, cell in enumerate(near[:, rank]):
+            if counts[cell] < most:
+                offers[cell, counts[cell]] = item
+                counts[cell] += 1
+    return offers, counts
+
+
+def _first_lists(coded: Codes, near: Array, width: int) -> Lists:
+    lists, n_cells = empty_lists(len(near), width), int(near.max()) + 1
+    offers, counts = _offers(near, n_cells, _MOST_OFFERS * parts_needed(near.size, n_cells))
+    members = [each.astype(np.int32) for each in groups_of(near[:, 0], n_cells)]
+
+    def fill(cell: int) -> None:
+        fill_lists(coded, members[cell], coded, offers[cell, : counts[cell]], lists, True)
+
+    map_threads(fill, range(n_cells), label="searching")
+    return lists
 
 
 # %% ../../nbs/api/search/descent.ipynb #58ef376e
-class Lists(NamedTuple):
-    """One row an item; places that are still empty hold item -1."""
-
-    items: Array
-    squares: Array
+_RANKS_AT_ONCE = 4  # in one pass over the lists
 
 
-@_inlined
+@inlined
 def _is_in(items: Array, item: int) -> bool:
+    use_whole_registers()
     found = False
     for place in range(len(items)):
         found |= items[place] == np.int32(item)
     return found
 
 
-@_compiled
+@compiled
 def _enter(lists: Lists, pairs: Array, squares: Array, first: int, stop: int) -> None:
     """Enter the second of each pair in the list of the first, if that is among the rows from `first` to `stop`."""
     for number in range(len(pairs)):
         row, item, square = pairs[number, 0], pairs[number, 1], squares[number]
         if first <= row < stop and square < lists.squares[row, -1] and not _is_in(lists.items[row], item):
-            items, known, place = lists.items[row], lists.squares[row], lists.items.shape[1] - 1
-            while place and known[place - 1] > square:
-                items[place], known[place] = items[place - 1], known[place - 1]
-                place -= 1
-            items[place], known[place] = item, square
+            insert(lists.items[row], lists.squares[row], item, square)
 
 
-@_compiled
-def _links(items: Array, outward: int, most: int) -> Array:
-    """Each item's nearest `outward` entries, and then the items that list it, by their rank. -1 ends a row."""
-    links, filled = np.full((len(items), most), -1, dtype=np.int32), np.zeros(len(items), dtype=np.int32)
-    for item in range(len(items)):
+@compiled
+def _link(items: Array, links: Array, first: int, stop: int) -> None:
+    """Fill some rows of `links`: an item's nearest entries, then the items that list it, by rank. -1 ends a row."""
+    use_whole_registers()
+    outward, filled = links.shape[1] // 2, np.zeros(len(items), dtype=np.int8)
+    for item in range(first, stop):
         for other in items[item, :outward]:
             links[item, filled[item]] = other
             filled[item] += other >= 0
-    for rank in range(outward):
+    for nearest in range(0, outward, _RANKS_AT_ONCE):
         for item in range(len(items)):
-            other = items[item, rank]
-            if other >= 0 and filled[other] < most and not _is_in(links[other, :outward], item):
-                links[other, filled[other]] = item
-                filled[other] += 1
-    return links
+            for other in items[item, nearest : min(nearest + _RANKS_AT_ONCE, outward)]:
+                if (
+                    first <= other < stop
+                    and filled[other] < links.shape[1]
+                    and not _is_in(links[other, :outward], item)
+                ):
+                    links[other, filled[other]] = item
+                    filled[other] += 1
 
 
 # %% ../../nbs/api/search/descent.ipynb #1a7e18dc
-_TOP_BITS, _OFFSETS = np.int32(-0x7F7F7F80), np.int32(MAX_CODE * 0x01010101)
-
-
-@_inlined
+@inlined
 def _multiply(coded: Codes, members: Array, n_new: int, panels: Array, query: Array, starts: Array, out: Array) -> None:
     """The products of the first `n_new` members' codes with those of all."""
-    for place in range(len(members)):
-        words, panel, lane = coded.words[members[place]], panels[place // PANEL], place % PANEL
-        for word in range(len(words)):
-            panel[word, lane] = words[word]
+    lay_out_items(coded, members, panels)
     for first in range(0, n_new, GROUP):
-        for lane in range(min(GROUP, n_new - first)):
-            words = coded.words[members[first + lane]]
-            for word in range(len(words)):  # takes the offset from each byte, with no borrow between them
-                query[word, lane] = ((words[word] | _TOP_BITS) - _OFFSETS) ^ (~words[word] & _TOP_BITS)
-            for run in range(len(starts)):
-                starts[run, lane] = coded.starts[members[first + lane], run]
+        lay_out_queries(coded, members[first : min(first + GROUP, n_new)], query, starts)
         for panel in range(first // PANEL, (len(members) + PANEL - 1) // PANEL):
             multiply_panel(query, starts, panels[panel], out[first:], panel * PANEL)
 
 
-@_inlined
+@inlined
 def _new_first(group: Array, earlier: Array, members: Array) -> tuple[int, int]:
     """Fill `members`. Returns how many were not in the `earlier` group, and how many there are."""
     count = n_new = 0
@@ -193,9 +162,10 @@ def _new_first(group: Array, earlier: Array, members: Array) -> tuple[int, int]:
     return n_new, count
 
 
-@_compiled
+@compiled
 def _propose(coded: Codes, lists: Lists, groups: Array, earlier: Array) -> tuple[Array, Array]:
     """The pairs within each group that would enter a list, and their squared distances."""
+    use_whole_registers()
     size, n_words, found = groups.shape[1] + PANEL, coded.words.shape[1], 0
     pairs = np.empty((groups.size * groups.shape[1], 2), np.int32)
     squares, products = np.empty(len(pairs), np.float32), np.empty((size, size), np.float32)
@@ -205,8 +175,8 @@ def _propose(coded: Codes, lists: Lists, groups: Array, earlier: Array) -> tuple
     for number in range(len(groups)):
         n_new, count = _new_first(groups[number], earlier[number], members)
         for item in members[: count if n_new else 0]:
-            _fetch(coded.words, item)
-            _fetch(lists.items, item)
+            fetch(coded.words, item)
+            fetch(lists.items, item)
         for place in range(count if n_new else 0):
             item = members[place]
             steps[place], lengths[place], limits[place] = (
@@ -232,14 +202,23 @@ def _propose(coded: Codes, lists: Lists, groups: Array, earlier: Array) -> tuple
     return pairs[:found].copy(), squares[:found].copy()
 
 
-@_compiled
-def _exact_bases(vectors: Array, weights: Array, metric: int, rows: Array, items: Array) -> Array:
-    bases = np.full(items.shape, np.inf)
+@compiled
+def _score_exactly(vectors: Array, weights: Array, metric: int, rows: Array, items: Array, scores: Array) -> None:
+    """Fill `scores`, and sort each row's `items` by them. Ties go to the lower row."""
     for number, row in enumerate(rows):
-        for place, item in enumerate(items[number]):
-            if item >= 0:
-                bases[number, place] = exact_base(vectors[row], weights[row], vectors[item], weights[item], metric)
-    return bases
+        listed, known = items[number], scores[number]
+        for item in items[min(number + 1, len(rows) - 1)]:
+            fetch(vectors, max(item, 0))
+        for place in range(len(listed)):
+            item = listed[place]
+            score = (
+                rounded(exact_base(vectors[row], weights[row], vectors[item], weights[item], metric))
+                if item >= 0
+                else np.inf
+            )
+            while place and (known[place - 1], listed[place - 1]) > (score, item):
+                listed[place], known[place], place = listed[place - 1], known[place - 1], place - 1
+            listed[place], known[place] = item, score
 
 
 # %% ../../nbs/api/search/descent.ipynb #e23c129c
@@ -248,52 +227,52 @@ MOST_LINKS = 64  # a group's flags are the bits of one number
 
 
 class Graph:
-    """Lists of `width` neighbours for all the `rows`, under the cosine or the Euclidean metric."""
+    """Neighbours for all the `rows`, under the cosine or the Euclidean metric. `start` makes the first lists."""
 
-    def __init__(self, rows: Rows, metric: Metric, width: int) -> None:
-        self.rows, self.metric, coded = rows, METRICS.index(metric), _codes_of(rows)
-        trees = map_threads(lambda seed: _tree(coded, 7919 * seed), range(1, _TREES + 1))
-        self.order = trees[0][0]
+    def __init__(self, rows: Rows, metric: Metric) -> None:
+        self.rows, self.metric, (coded, self.near) = rows, METRICS.index(metric), _cells(rows)
+        self.order = np.lexsort(self.near[:, :2].T[::-1]).astype(np.int32)
         self.places = np.argsort(self.order).astype(np.int32)
-        self.coded, shape = Codes(*(each[self.order] for each in coded)), (len(rows), width)
-        self.lists = Lists(np.full(shape, -1, np.int32), np.full(shape, np.inf, np.float32))
-        self.links = np.empty((len(rows), 0), np.int32)
-        for order, starts in trees:
-            leaves = np.full((len(starts) - 1, _LEAF), -1, np.int32)
-            leaves[np.arange(_LEAF) < np.diff(starts)[:, None]] = self.places[order]
-            self._compare(leaves, self.links)
+        self.coded, self.links = Codes(*(each[self.order] for each in coded)), np.empty((len(rows), 0), np.int32)
 
-    def _compare(self, groups: Array, earlier: Array) -> None:
-        tasks, owned = (
-            slices(len(groups), _GROUPS_A_TASK),
-            even_slices(len(self.rows), len(self.rows) // thread_count() + 1),
-        )
+    def cells_needed(self, rows: Array, neighbors: Array, recall: float) -> int:
+        """To how many cells an item must be offered, for these `rows` to meet that share of their true `neighbors`."""
+        meets = self.near[neighbors] == self.near[rows, :1, None]
+        return int(np.searchsorted(meets.mean(axis=(0, 1)).cumsum(), recall)) + 1
+
+    def start(self, n_cells: int, width: int) -> None:
+        """Make lists of `width` places, offering each item to at most `n_cells` cells."""
+        self.lists = _first_lists(self.coded, self.near[self.order, :n_cells], width)
+
+    def improve(self, n_links: int) -> None:
+        """One round, in which an item has up to `n_links` links. Half of them are its own entries."""
+        count = len(self.rows)
+        earlier, groups = self.links, np.full((count, n_links), -1, np.int32)
+        tasks, owned = slices(count, _GROUPS_A_TASK), even_slices(count, parts_needed(count, thread_count()))
+        map_threads(lambda rows: _link(self.lists.items, groups, rows.start, rows.stop), owned)
         for some in progress_bar(slices(len(tasks), _TASKS_AT_ONCE), label="searching"):
             proposed = map_threads(
                 lambda part: _propose(self.coded, self.lists, groups[part], earlier[part]), tasks[some]
             )
             entries = [np.concatenate(each) for each in zip(*proposed, strict=True)]
             map_threads(lambda rows, entries=entries: _enter(self.lists, *entries, rows.start, rows.stop), owned)  # type: ignore[misc]
-
-    def improve(self, n_links: int) -> None:
-        """One round, in which an item has up to `n_links` links. Half of them are its own entries."""
-        earlier, self.links = self.links, _links(self.lists.items, n_links // 2, n_links)
-        self._compare(self.links, earlier)
+        self.links = groups
 
     def best(self, k: int, rows: Array | None = None) -> Best:
         """The exactly scored lists of all the rows, or of some."""
         asked = self.order if rows is None else rows.astype(np.int32)
-        found = Best.unfilled(len(asked), k)
+        found, vectors, weights = (
+            Best.unfilled(len(asked), k),
+            read_only(self.rows.vectors),
+            read_only(self.rows.weights),
+        )
 
         def score(part: slice) -> None:
             places = self.lists.items[self.places[asked[part]], : k + _SPARE_PLACES]
-            items = np.where(places < 0, -1, self.order[places])
-            bases = _exact_bases(
-                read_only(self.rows.vectors), read_only(self.rows.weights), self.metric, asked[part], items
-            )
-            bases[places >= 0] = round_score(bases[places >= 0])
+            items, scores = np.where(places < 0, -1, self.order[places]), np.empty(places.shape)
+            _score_exactly(vectors, weights, self.metric, asked[part], items, scores)
             target = asked[part] if rows is None else part
-            found.scores[target], found.items[target] = Best.unfilled(len(items), k).merged(Best(bases, items))
+            found.scores[target], found.items[target] = scores[:, :k], items[:, :k]
 
         map_threads(score, slices(len(asked), _ROWS_A_TASK))
         return found

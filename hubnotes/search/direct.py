@@ -44,14 +44,30 @@ def _centred(vectors: Vectors, centre: Array | None) -> Vectors:
     return vectors if centre is None else vectors - centre
 
 
-def _product(block: Vectors, columns: Vectors) -> Array:
-    if not is_sparse(block):
-        return np.asarray(block @ columns)
-    from sklearn.utils.extmath import safe_sparse_dot  # skips the sparse result that scipy would build first
-
-    return np.asarray(safe_sparse_dot(block, columns, dense_output=True))
+# %% ../../nbs/api/search/direct.ipynb #38a350dc
+_WORTH_DENSE = 1 / 12  # of a column's entries are filled
 
 
+class _SplitColumns:
+    """Sparse `columns`, with their well-filled dimensions kept apart."""
+
+    def __init__(self, columns: Vectors) -> None:
+        filled = np.diff(columns.indptr)
+        is_common = filled > _WORTH_DENSE * columns.shape[1]
+        self.common, self.rare = np.flatnonzero(is_common), columns.copy()
+        self.dense = columns[self.common].toarray()
+        self.rare.data[np.repeat(is_common, filled)] = 0
+        self.rare.eliminate_zeros()
+
+    def times(self, block: Vectors) -> Array:
+        from sklearn.utils.extmath import safe_sparse_dot  # skips the sparse result that scipy would build first
+
+        product: Array = safe_sparse_dot(block, self.rare, dense_output=True)
+        product += block[:, self.common].toarray() @ self.dense
+        return product
+
+
+# %% ../../nbs/api/search/direct.ipynb #dfb8266d
 # What each metric multiplies the product by, and the squared lengths.
 _FACTORS: dict[Metric, tuple[float, float]] = {"euclidean": (-2, 1), "cosine": (-1, 0.5), "dot": (-1, 0)}
 
@@ -60,7 +76,7 @@ def _estimate_base(
     block: Vectors, columns: Vectors, block_squares: Array, tile_squares: Array, metric: Metric
 ) -> Array:
     factor, share = _FACTORS[metric]
-    base = _product(block * factor, columns)
+    base: Array = columns.times(block * factor) if is_sparse(block) else (block * factor) @ columns
     if share:
         base += share * block_squares[:, None]
         base += share * tile_squares
@@ -70,7 +86,7 @@ def _estimate_base(
 def _tile(rows: Rows, part: slice, centre: Array | None) -> tuple[Vectors, Array]:
     """Some rows as the columns of a product, and their squared lengths."""
     tile = _centred(rows.weighted(part), centre)
-    return tile.T.tocsr() if is_sparse(tile) else tile.T, squared_norms(tile)
+    return _SplitColumns(tile.T.tocsr()) if is_sparse(tile) else tile.T, squared_norms(tile)
 
 
 # %% ../../nbs/api/search/direct.ipynb #5287e550
@@ -92,8 +108,10 @@ def map_base_rows(
     """
     centre = _centre_for_products(others, metric)
     columns, squares = _tile(others, slice(None), centre)
-    dtype = np.float32 if rough and squares.max() < _FLOAT32_HIGH and np.median(squares) > _FLOAT32_LOW else np.float64
-    columns, squares = columns.astype(dtype, copy=False), squares.astype(dtype)
+    rough = rough and not is_sparse(others.vectors)
+    if rough := rough and squares.max() < _FLOAT32_HIGH and np.median(squares) > _FLOAT32_LOW:
+        columns, squares = columns.astype(np.float32), squares.astype(np.float32)
+    dtype = np.float32 if rough else np.float64
 
     def visit(rows: slice) -> Result:
         block = _centred(points.stored_like(others, rows), centre)
@@ -128,7 +146,7 @@ class _Tile:
         self.part, self.score, (self.columns, self.squares) = part, score.subset(part), _tile(gallery, part, centre)
         scale, offset = self.score.scale, self.score.offset
         self.largest = self.squares.max(), scale.max(), np.abs(offset).max()
-        if not is_sparse(self.columns):
+        if not is_sparse(gallery.vectors):
             dtype = np.float32 if rough and _fits_float32(*self.largest[:2], self.largest[2] or 1) else np.float64
             product, share = _FACTORS[score.metric]
             own_terms = share * scale, share * scale * self.squares + offset

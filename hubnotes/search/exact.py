@@ -19,26 +19,28 @@ from ..data.checks import Array, is_sparse
 from .direct import direct_search
 from .neighbors import Neighbors
 from .score import Best, Rows, Score
-from .searcher import as_neighbors, places_of
+from .searcher import as_neighbors, is_symmetric, places_of
 from .ties import large_groups
 
 if TYPE_CHECKING:
+    from hubnotes.search.cells import CellSearch
+    from hubnotes.search.small import SmallSearch
     from hubnotes.search.tiled import TiledSearch
 
 # %% auto #0
 __all__ = ["ExactSearch", "SearchPath"]
 
 # %% ../../nbs/api/search/exact.ipynb #779ff35f
-SearchPath: TypeAlias = Literal["direct", "int8", "float32", "gpu"]
+SearchPath: TypeAlias = Literal["direct", "small", "int8", "cells", "float32", "gpu"]
 
 _WORTH_LOADING = 3e10  # multiplications: about half a second of direct search, the time that numba takes to load
-_WORTH_TILES = 1e6  # the same, once it is loaded
+_SMALL_GALLERY, _SMALL_JOB = 2**18, 6e6  # numbers, and multiplications
 _WORTH_COMPILING = 1.5e12  # about the time of the first compilation
 _WORTH_INT8 = 32  # queries
 _WORTH_A_GPU = 5e11  # multiplications: about the time that torch and CUDA take to start
 _PROBE = 12  # queries that show whether a bound bites
 # The share of the gallery that may need exact scores before the next more precise path is faster.
-_TOLERATED = {"int8": 1 / 25, "float32": 1 / 12}
+_TOLERATED = {"int8": 1 / 25, "cells": 1 / 25, "float32": 1 / 12}
 _SAME_SCORE = 1e-9  # two paths add up in different orders
 
 
@@ -68,6 +70,7 @@ def _has_cuda() -> bool:
 # %% ../../nbs/api/search/exact.ipynb #2b076468
 _QUERIES_TO_PROBE, _ITEMS_TO_PROBE = 16 * _PROBE, 4000  # a smaller job is not worth a probe
 _COST_OF_A_PAIR, _COST_OF_AN_ITEM = 100, 30  # fixed costs, counted in dimensions and in queries
+_COST_OF_RANKING = 16  # dimensions, on the small path
 
 
 class ExactSearch:
@@ -79,12 +82,13 @@ class ExactSearch:
         self, gallery: Rows, *scores: Score, device: str | None = None, path: SearchPath | None = None
     ) -> None:
         self.gallery, self.scores, self.device, self.path = gallery, scores, device, path
-        self._tiled: TiledSearch | None = None
-        self._work = self._tiled_queries = 0
+        self._coded: dict[SearchPath, TiledSearch | CellSearch] = {}  # one at a time
+        self._thinned: dict[int, tuple[Array, ExactSearch]] = {}  # likewise, by the number of copies that are kept
+        self._tiled_queries = 0
         self._defeated: set[SearchPath] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_tiled": None}  # the codes are laid out for this processor
+        return {**vars(self), "_coded": {}}  # the codes are laid out for this processor
 
     def search(self, queries: Rows, ks: Sequence[int], own: Array) -> list[Neighbors]:
         return as_neighbors(self.lists(queries, ks, own), self.gallery)
@@ -96,6 +100,8 @@ class ExactSearch:
         if len(queries) >= _QUERIES_TO_PROBE and len(self._copies):
             return self._search_without_surplus(queries, ks, own)
         path = self.path or self._choose_path(len(queries))
+        if path == "small":
+            return [self._small.search(score, queries, k, own) for score, k in zip(self.scores, ks, strict=False)]
         if path == "gpu" and self.path is None and self.device is None:
             try:
                 return self._search_gpu_checked(queries, ks, own)
@@ -105,12 +111,8 @@ class ExactSearch:
             return self.lists(queries, ks, own)
         if path in ("direct", "gpu"):
             return self._search_in_turn(queries, ks, own, path)
-        if (
-            self.path is None
-            and self._tiled_queries == 0
-            and len(queries) >= _QUERIES_TO_PROBE
-            and len(self.gallery) > _ITEMS_TO_PROBE
-        ):
+        large = len(queries) >= _QUERIES_TO_PROBE and len(self.gallery) > _ITEMS_TO_PROBE
+        if large and self.path is None and (self._tiled_queries == 0 or path not in self._coded):
             probe = _probe_rows(len(queries))
             self._search_tiles(queries.subset(probe), ks[:1], own[probe], path)
             if path in self._defeated:
@@ -120,16 +122,24 @@ class ExactSearch:
         return found
 
     @cached_property
+    def _small(self) -> SmallSearch:
+        from hubnotes.search.small import SmallSearch
+
+        return SmallSearch(self.gallery)
+
+    @cached_property
     def _copies(self) -> list[Array]:
         return large_groups(self.gallery, self.scores)
 
     def _search_without_surplus(self, queries: Rows, ks: Sequence[int], own: Array) -> list[Best]:
         """Ties go to the lower row, so of many copies only the first few can be found. No bound rules out the rest."""
-        surplus = np.concatenate([group[max(ks) + 1 :] for group in self._copies])
-        kept = np.delete(np.arange(len(self.gallery)), surplus)
-        scores = [score.subset(kept) for score in self.scores]
-        thinned = ExactSearch(self.gallery.subset(kept), *scores, device=self.device, path=self.path)
-        thinned._copies = []
+        if (needed := max(ks) + 1) not in self._thinned:
+            kept = np.delete(np.arange(len(self.gallery)), np.concatenate([group[needed:] for group in self._copies]))
+            scores = [score.subset(kept) for score in self.scores]
+            thinned = ExactSearch(self.gallery.subset(kept), *scores, device=self.device, path=self.path)
+            thinned._copies, self._thinned = [], {needed: (kept, thinned)}
+        else:
+            kept, thinned = self._thinned[needed]
         found = thinned.lists(queries, ks, places_of(own, kept, len(self.gallery)))
         return [Best(best.scores, kept[best.items]) for best in found]
 
@@ -164,28 +174,31 @@ class ExactSearch:
             return "gpu"
         if self.device is None and work > _WORTH_A_GPU and "gpu" not in self._defeated and _has_cuda():
             return "gpu"
-        self._work += work
         ExactSearch._process_work += work
-        worth_it = self._work > _WORTH_TILES if ExactSearch._kernels_loaded else _worth_loading(self._process_work)
-        if not worth_it or "float32" in self._defeated:
+        if not (ExactSearch._kernels_loaded or _worth_loading(self._process_work)):
             return "direct"
+        ExactSearch._kernels_loaded = True
+        if count * dim <= _SMALL_GALLERY and count * (dim + _COST_OF_RANKING) * n_queries <= _SMALL_JOB:
+            return "small"
         from hubnotes.search.int8 import INSTRUCTIONS
 
         pays = self._tiled_queries > 0 or n_queries >= _WORTH_INT8 or self.gallery.vectors.dtype != np.float32
-        return "int8" if INSTRUCTIONS and pays and "int8" not in self._defeated else "float32"
+        suits: dict[SearchPath, bool] = {
+            "int8": bool(INSTRUCTIONS and pays),
+            "cells": bool(self._defeated & {"int8", "float32"}) and n_queries >= _QUERIES_TO_PROBE,
+            "float32": True,
+        }
+        return next((path for path in suits if suits[path] and path not in self._defeated), "direct")
 
     def _search_tiles(self, queries: Rows, ks: Sequence[int], own: Array, path: SearchPath) -> list[Best]:
+        from hubnotes.search.cells import CellSearch
         from hubnotes.search.tiled import TiledSearch
 
-        ExactSearch._kernels_loaded = True
-        if (tiled := self._tiled) is None or tiled.int8 != (path == "int8"):
-            tiled = self._tiled = TiledSearch(self.gallery, self.scores, int8=path == "int8")
-        if (
-            len(ks) == 1
-            and self.gallery.is_same(queries)
-            and self.scores[0].is_plain
-            and (own == np.arange(len(own))).all()
-        ):
+        if (tiled := self._coded.get(path)) is None:
+            both = self.gallery, self.scores
+            tiled = CellSearch(*both) if path == "cells" else TiledSearch(*both, int8=path == "int8")
+            self._coded = {path: tiled}
+        if isinstance(tiled, TiledSearch) and is_symmetric(self, queries, ks, own):
             return [tiled.search_among_itself(ks[0])]
         found, count = tiled.search(queries, ks, own), len(self.gallery)
         needless = tiled.rescored / len(queries) - 2 * ks[0] * (1 + math.log(count / ks[0]))

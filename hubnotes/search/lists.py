@@ -25,7 +25,7 @@ from hubnotes.search.bounds import (
 )
 
 from ..data.checks import Array
-from .compiling import kernel
+from .compiling import kernel, use_whole_registers
 from .score import COSINE_NOISE, round_score
 
 # %% auto #0
@@ -44,7 +44,10 @@ __all__ = [
     "inlined",
     "inner",
     "new_block",
+    "replace_worst",
     "rescore",
+    "rounded",
+    "sort_heap",
     "start",
 ]
 
@@ -114,7 +117,7 @@ def new_block(vectors: Array, weights: Array, own: Array, k: int, room: int) -> 
 
 
 # %% ../../nbs/api/search/lists.ipynb #ceb161f9
-_round_score = kernel(fastmath=False)(round_score)
+rounded = kernel(fastmath=False)(round_score)
 
 
 @kernel(nogil=True, fastmath=False, _nrt=False)  # no reordering may come before the subtraction
@@ -125,6 +128,7 @@ def _difference(query: float, query_weight: float, item: float, item_weight: flo
 @kernel(nogil=True, fastmath={"reassoc", "contract"}, _nrt=False)
 def exact_base(query: Array, query_weight: float, item: Array, item_weight: float, metric: int) -> float:
     """The base score of two weighted rows, in float64."""
+    use_whole_registers()
     total = 0.0
     if metric == DOT:
         for i in range(len(item)):
@@ -144,7 +148,7 @@ def _worse(score: float, item: int, other_score: float, other_item: int) -> bool
 
 
 @inlined
-def _replace_worst(scores: Array, items: Array, size: int, score: float, item: int) -> None:
+def replace_worst(scores: Array, items: Array, size: int, score: float, item: int) -> None:
     """Put an entry at the top of a heap of `size`, and let it sink."""
     place = 0
     while 2 * place + 1 < size:
@@ -156,6 +160,15 @@ def _replace_worst(scores: Array, items: Array, size: int, score: float, item: i
         scores[place], items[place] = scores[child], items[child]
         place = child
     scores[place], items[place] = score, item
+
+
+@inlined
+def sort_heap(scores: Array, items: Array) -> None:
+    """Turn a heap into a list, best first."""
+    for size in range(len(scores) - 1, 0, -1):
+        score, item = scores[size], items[size]
+        scores[size], items[size] = scores[0], items[0]
+        replace_worst(scores, items, size, score, item)
 
 
 @inlined
@@ -183,7 +196,7 @@ def _update_test(gallery: Gallery, block: Block, query: int) -> None:
 def _offer(gallery: Gallery, block: Block, query: int, item: int, score: float) -> None:
     scores, items = block.best_scores[query], block.best_items[query]
     if _worse(scores[0], items[0], score, item):
-        _replace_worst(scores, items, len(scores), score, item)
+        replace_worst(scores, items, len(scores), score, item)
         _update_test(gallery, block, query)
 
 
@@ -193,7 +206,7 @@ def rescore(gallery: Gallery, block: Block, query: int, item: int) -> float:
     base = exact_base(
         block.vectors[query], block.weights[query], gallery.vectors[item], gallery.weights[item], gallery.units.metric
     )
-    score: float = _round_score(base * gallery.scale[item] + gallery.offset[item])
+    score: float = rounded(base * gallery.scale[item] + gallery.offset[item])
     block.rescored[query] += score != block.best_scores[query, 0]
     _offer(gallery, block, query, item, score)
     return score
@@ -256,8 +269,4 @@ def finish(gallery: Gallery, block: Block, queries: tuple[int, int]) -> None:
     """Score what still waits, and sort each heap, best first."""
     for query in range(queries[0], queries[1]):
         _thin_waiting(gallery, block, query, np.int64(0))
-        scores, items = block.best_scores[query], block.best_items[query]
-        for size in range(len(scores) - 1, 0, -1):
-            score, item = scores[size], items[size]
-            scores[size], items[size] = scores[0], items[0]
-            _replace_worst(scores, items, size, score, item)
+        sort_heap(block.best_scores[query], block.best_items[query])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..data.checks import PRECOMPUTED, Array, Metric, Vectors, dense_rows, is_sparse, squared_norms
+from ..data.checks import PRECOMPUTED, Array, Metric, Vectors, is_sparse, squared_norms
 from ..runtime.work import map_threads, parts_needed, slices
 
 # %% auto #0
@@ -88,7 +88,7 @@ class Rows:
             return cls(vectors, np.ones(len(vectors)), np.arange(len(vectors)))
         if metric != "cosine":
             return cls(vectors, np.ones(vectors.shape[0]))
-        if not (lengths := lengths_of(vectors)).all():
+        if np.count_nonzero(lengths := lengths_of(vectors)) < len(lengths):
             zeros = np.flatnonzero(lengths == 0)
             raise ValueError(
                 f"{name} row {zeros[0]} is a zero vector ({len(zeros)} in all), which has no cosine. "
@@ -105,9 +105,9 @@ class Rows:
 
     def dense(self, rows: Any) -> Array:
         """Some weighted rows, as a dense float64 array."""
-        values = dense_rows(self.vectors, rows)
-        values *= self.weights[rows, None]
-        return values
+        part = self.vectors[rows]
+        weighted: Array = np.multiply(part.toarray() if is_sparse(part) else part, self.weights[rows, None], order="C")
+        return weighted
 
     def weighted(self, rows: Any) -> Vectors:
         """Some weighted rows in float64, sparse if the vectors are."""

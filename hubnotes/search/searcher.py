@@ -15,7 +15,7 @@ from .neighbors import Neighbors
 from .score import Best, Rows, Score
 
 # %% auto #0
-__all__ = ["Searcher", "as_neighbors", "no_own_rows", "places_in", "places_of"]
+__all__ = ["Searcher", "as_neighbors", "is_symmetric", "no_own_rows", "places_in", "places_of"]
 
 
 # %% ../../nbs/api/search/searcher.ipynb #db3a285b
@@ -45,6 +45,13 @@ def places_in(sample: Array, count: int) -> Array:
 def places_of(rows: Array, sample: Array, count: int) -> Array:
     """The same for some `rows`, among which -1 stands for none."""
     return np.where(rows >= 0, places_in(sample, count)[rows], -1)
+
+
+def is_symmetric(searcher: Searcher, queries: Rows, ks: Sequence[int], own: Array) -> bool:
+    """Whether the gallery is searched among itself under its plain metric, so that a pair has one score both ways."""
+    if len(ks) > 1 or not searcher.gallery.is_same(queries):
+        return False
+    return searcher.scores[0].is_plain and bool((own == np.arange(len(own))).all())
 
 
 def as_neighbors(lists: Sequence[Best], gallery: Rows, recall: float | None = None) -> list[Neighbors]:

@@ -20,6 +20,8 @@ from . import lists
 from .compiling import SOURCE_HASH
 from .int8 import INSTRUCTIONS
 from .score import Rows, Score
+from .searcher import no_own_rows
+from .small import SmallSearch
 from .tiled import TiledSearch
 
 # %% auto #0
@@ -41,6 +43,7 @@ def compile_kernels() -> None:
     with filelock.FileLock(Path(str(_folder()), "compiling.lock"), blocking=False):
         for dtype in (np.float32, np.float64):
             rows = Rows.of(np.random.default_rng(0).random(_EXAMPLE_SHAPE, dtype=dtype), "cosine", "rows")
+            SmallSearch(rows).search(Score.of("cosine", len(rows)), rows, 1, no_own_rows(len(rows)))
             for int8 in (INSTRUCTIONS is not None, False):
                 TiledSearch(rows, [Score.of("cosine", len(rows))], int8=int8).search_among_itself(1)
 
