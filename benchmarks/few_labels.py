@@ -1,11 +1,10 @@
-"""The classifier beside SetFit and logistic regression: python benchmarks/few_labels.py [DRAWS]
+"""The classifier beside SetFit and logistic regression: python benchmarks/few_labels.py
 
 All get the default encoder, the same labels and the whole test set. The seconds are the processor's, on one thread,
 for loading, fitting and predicting, with nothing cached. Rows that the result file has are not made again.
 It needs `pip install setfit` for the rows that are missing.
 """
 
-import sys
 import tempfile
 import time
 
@@ -21,8 +20,9 @@ from hubnotes.experiments.profiles import read_settings
 from hubnotes.experiments.retrieval import draw
 from hubnotes.retrieval.classifier import DEFAULT_ENCODER
 
-# Its paper's 20 pairs a text would be 1,540 and 4,000 steps.
-SETFIT_STEPS = {"banking77": 400, "ag_news": 120}
+# Its paper's 20 pairs a text are 1,540 steps on Banking77. On AG News they would be 4,000, and take five hours a draw.
+SETFIT_STEPS = {"banking77": 1540, "ag_news": 120}
+DRAWS = {"banking77": [0], "ag_news": [0, 1, 2]}
 MOST_DOCUMENTS = {"banking77": 10_000, "ag_news": 4800}
 
 
@@ -60,11 +60,11 @@ def setfit(labelled, _, test, seed):
     return names[model.predict(with_prefix(test.items), as_numpy=True, use_labels=False)]
 
 
-def rows(n_draws):
+def rows():
     path = RESULTS / "few_labels.csv"
     done = pd.read_csv(path).drop(columns="machine").to_dict("records") if path.exists() else []
     yield from done
-    for run in runs(read_settings("trust", "cpu", seeds=list(range(n_draws))), default=["all"]):
+    for run in runs(read_settings("trust", "cpu", seeds=DRAWS), default=["all"]):
         name = run.dataset.name
         labelled, corpus = draw(run.pool, run.n_labelled, MOST_DOCUMENTS[name], run.seed)
         for method, work, documents in [
@@ -83,4 +83,4 @@ def rows(n_draws):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     with threadpool_limits(1):
-        report("few_labels", rows(int(sys.argv[1]) if sys.argv[1:] else 1))
+        report("few_labels", rows())

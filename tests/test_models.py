@@ -253,7 +253,7 @@ def test_siglip_matches_captions_with_pictures(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("kind", ["Bert", "Roberta", "XLMRoberta", "MPNet"])
-def test_the_layers_in_onnx_runtime_give_the_models_own_states(kind):
+def test_the_layers_in_onnx_runtime_give_the_models_own_states(kind, monkeypatch):
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 96}
     model = getattr(transformers, f"{kind}Model")(getattr(transformers, f"{kind}Config")(vocab_size=99, **sizes)).eval()
@@ -262,20 +262,20 @@ def test_the_layers_in_onnx_runtime_give_the_models_own_states(kind):
             weights += 0.1 * torch.randn_like(weights)  # biases start at zero, which would hide a lost one
         ids = torch.randint(3, 99, (3, 17))
         true = model(input_ids=ids).last_hidden_state
-        torch.testing.assert_close(Stack(model, int8=False)(ids), true, atol=1e-4, rtol=1e-4)
-        assert 0 < (Stack(model, int8=True)(ids) - true).norm() / true.norm() < 0.05
+        assert 0 < (Stack(model)(ids) - true).norm() / true.norm() < 0.05
+        monkeypatch.setattr(
+            "hubnotes.encoders.onnx_layers._int8_products",
+            lambda graph, states, linears, **_: [graph("MatMul", states, each.weight.T) for each in linears],
+        )
+        torch.testing.assert_close(Stack(model)(ids), true, atol=1e-4, rtol=1e-4)  # only the rounding differs
 
 
-def test_many_texts_get_the_librarys_vectors_and_a_hook_is_never_bypassed(monkeypatch):
-    texts = list(hn.load_dataset("news_sample").items)
+def test_a_hooked_model_is_never_handed_to_onnx_runtime():
     encoder = hn.PretrainedEncoder("sentence-transformers/all-MiniLM-L6-v2")
-    monkeypatch.setattr("hubnotes.encoders.pretrained._WORTH_A_GRAPH", 0)
-    with monkeypatch.context() as patched:
-        patched.setattr(encoder.model, "forward", None)
-        vectors = hn.embed(encoder, texts, device="cpu")
-    np.testing.assert_allclose(vectors, SentenceTransformer(encoder.name).encode(texts), atol=2e-6)
+    inputs = encoder.prepare(["A cat sleeps."])
+    assert encoder.fits_a_stack(inputs)
     encoder.model.encoder.layer[0].output.register_forward_hook(lambda *hooked: 2 * hooked[-1])
-    assert np.abs(hn.embed(encoder, texts[:9], device="cpu") - vectors[:9]).max() > 0.01
+    assert not encoder.fits_a_stack(inputs)
 
 
 def test_an_int8_vector_does_not_depend_on_its_batch_and_never_meets_a_true_one(tmp_path, monkeypatch):

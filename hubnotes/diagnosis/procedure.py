@@ -14,7 +14,7 @@ import numpy as np
 from ..data.checks import METRICS, PRECOMPUTED, Metric, check_count, check_metric, squared_norms
 from ..data.items import Items
 from ..hubs.alignment import Alignment
-from ..hubs.catalogue import BUILT_IN
+from ..hubs.catalogue import BUILT_IN, as_steps
 from ..hubs.measures import hubness
 from ..hubs.reduction import Reduction
 from ..hubs.share import hub_share
@@ -38,7 +38,6 @@ SMALLEST_BANK = 100  # real queries
 _FEWEST_TO_TUNE = 40  # distinct queries that can be scored
 _EQUAL_LENGTHS = 1e-3
 _HUGE = 200_000  # items
-_SLOW_TO_FIT = ("alignment", "fnorm", "inverted_softmax", "mutual_proximity", "sinkhorn")
 
 
 def _too_slow(fixes: list[Candidate], trial: Trial) -> dict[Candidate, ValueError]:
@@ -46,7 +45,8 @@ def _too_slow(fixes: list[Candidate], trial: Trial) -> dict[Candidate, ValueErro
         return {}
 
     def is_slow(fix: Candidate) -> bool:
-        if len(trial.gallery) > _HUGE and not fix.query_bank and fix.reduction in _SLOW_TO_FIT:
+        slow_to_fit = any(step.slow_to_fit for step in as_steps(fix.reduction))
+        if len(trial.gallery) > _HUGE and not fix.query_bank and slow_to_fit:
             return True
         has_better_bank = not fix.query_bank and replace(fix, query_bank=True) in fixes
         return not trial.own_queries and (not fix.exportable or has_better_bank)

@@ -17,6 +17,7 @@ from ..data.checks import Array, Metric, Vectors, is_sparse
 from ..data.items import Items
 from ..hubs.catalogue import as_steps, reduction_name
 from ..hubs.space import Space, sample_rows
+from ..hubs.transforms import RowTransform
 from ..index.core import Index, find, index_of
 from ..index.fitted import Fitted
 from ..runtime.work import even_slices, progress_bar
@@ -49,7 +50,7 @@ def check_room(reduction: Any, gallery: Vectors) -> None:
 
 # %% ../../nbs/api/diagnosis/trial.ipynb #fa29b0ec
 FOLDS = 5
-_ONLY_MOVE, _MOVED_AT_ONCE = ("centering", "whitening", "fnorm"), 2**25  # numbers
+_MOVED_AT_ONCE = 2**25  # numbers
 _SHARED_NEIGHBORS = 20  # the most that a published reduction asks of the bank
 
 
@@ -128,7 +129,8 @@ class Trial:
         return best.items
 
     def _lists(self, space: Space, reduction: Any, asked: Array) -> Array:
-        if space.gallery.size > 2 * _MOVED_AT_ONCE and reduction in _ONLY_MOVE and not is_sparse(space.gallery):
+        only_moves = {isinstance(step, RowTransform) for step in as_steps(reduction)} == {True}
+        if space.gallery.size > 2 * _MOVED_AT_ONCE and only_moves and not is_sparse(space.gallery):
             return self._search_moved_in_parts(space, reduction, asked)
         check_room(reduction, space.gallery)
         return self.search(index_of(space, reduction), asked).indices

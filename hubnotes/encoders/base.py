@@ -85,6 +85,7 @@ class Encoder(nn.Module):
     recipe = Recipe()
     # If set, a processor embeds batches of about this many tokens, one on each core. They then stay in its cache.
     cpu_batch_tokens: int | None = None
+    has_own_threads = True  # whether one batch can keep all the cores busy
 
     def prepare(self, items: Any) -> Inputs:
         """Bytes with 3 or 4 axes are served as images; any other array of numbers as it is."""

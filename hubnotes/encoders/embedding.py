@@ -42,11 +42,11 @@ def _embed_on(target: torch.device, encoder: Encoder, inputs: Inputs, batch_size
     order = np.arange(len(inputs)) if inputs.lengths is None else np.argsort(-inputs.lengths, kind="stable")
     batches = [order[part] for part in slices(len(order), batch_size or encoder.recipe.batch_size)]
     with encoder.to(target).specialised(inputs, training=False) as model, ExitStack() as threads:
-        tokens, spread = getattr(model, "cpu_batch_tokens", None) or encoder.cpu_batch_tokens, False
+        tokens, spread = encoder.cpu_batch_tokens, False
         if target.type == "cpu" and tokens and inputs.lengths is not None:
             batches = batches if batch_size else _batches_of_tokens(order, inputs.lengths, tokens)
             enough = len(batches) > 2 * thread_count() and thread_count() >= torch.get_num_threads()
-            if spread := enough or model is not encoder:  # a specialised model may have no threads of its own
+            if spread := enough or not encoder.has_own_threads:
                 threads.enter_context(one_thread_each())
         run = partial(_vectors_of, model.eval(), inputs, target=target)
         if spread:

@@ -6,8 +6,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +19,10 @@ from transformers import AutoTokenizer, BatchEncoding
 from ..data.checks import Array, as_texts, check_choice, check_count
 from .base import Encoder, Inputs, Recipe, TokenInputs
 from .loading import load_pipeline, longest_input
-from .onnx_layers import MOST_WEIGHT_BYTES, Stack, known_layers
+from .onnx_layers import MOST_WEIGHT_BYTES, known_layers
 
 # %% auto #0
-__all__ = ["POOLINGS", "OnStack", "PretrainedEncoder"]
+__all__ = ["POOLINGS", "PretrainedEncoder"]
 
 # %% ../../nbs/api/encoders/pretrained.ipynb #e82d0f27
 _FAMILY_PREFIXES = {
@@ -83,25 +81,6 @@ def _needs_only_ids(first: Any, features: dict[str, Any]) -> bool:
         return False
     others = set(features) - {"input_ids", "token_type_ids", "modality", "prompt_length"}
     return others == {"attention_mask"} and not np.any(np.asarray(features.get("token_type_ids", 0)))
-
-
-# %% ../../nbs/api/encoders/pretrained.ipynb #6ec7f93d
-_WORTH_A_GRAPH = 30_000  # tokens
-
-
-class OnStack(Encoder):
-    """`encoder`, with `stack` in place of its layers."""
-
-    cpu_batch_tokens = 320
-
-    def __init__(self, encoder: PretrainedEncoder, stack: Stack) -> None:
-        super().__init__()
-        self.encoder, self.stack = encoder, stack
-
-    def forward(self, batch: Tensor) -> Tensor:
-        lengths, counts = (batch >= 0).sum(dim=1).unique_consecutive(return_counts=True)
-        groups = [ids[:, :length] for ids, length in zip(batch.split(counts.tolist()), lengths, strict=True)]
-        return torch.cat([self.encoder.pooled(ids, self.stack(ids)) for ids in groups])
 
 
 # %% ../../nbs/api/encoders/pretrained.ipynb #528879ff
@@ -261,11 +240,3 @@ class PretrainedEncoder(Encoder):
             return False
         weights = list(self.model.encoder.parameters())
         return weights[0].dtype == torch.float32 and sum(each.nbytes for each in weights) < MOST_WEIGHT_BYTES
-
-    @contextmanager
-    def specialised(self, inputs: Inputs, *, training: bool) -> Iterator[nn.Module]:
-        large = inputs.lengths is not None and inputs.lengths.sum() >= _WORTH_A_GRAPH
-        if large and not training and self.fits_a_stack(inputs) and self.model.device.type == "cpu":
-            yield OnStack(self, Stack(self.model, int8=False))
-        else:
-            yield self

@@ -11,23 +11,40 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from .base import Encoder, Inputs
 from .embedding import embed
 from .onnx_layers import Stack
-from .pretrained import OnStack, PretrainedEncoder
+from .pretrained import PretrainedEncoder
 
 # %% auto #0
 __all__ = ["Int8Encoder"]
 
+
 # %% ../../nbs/api/encoders/quantised.ipynb #321b7792
+class _OnStack(Encoder):
+    """`encoder`, with `stack` in place of its layers."""
+
+    def __init__(self, encoder: PretrainedEncoder, stack: Stack) -> None:
+        super().__init__()
+        self.encoder, self.stack = encoder, stack
+
+    def forward(self, batch: Tensor) -> Tensor:
+        lengths, counts = (batch >= 0).sum(dim=1).unique_consecutive(return_counts=True)
+        groups = [ids[:, :length] for ids, length in zip(batch.split(counts.tolist()), lengths, strict=True)]
+        return torch.cat([self.encoder.pooled(ids, self.stack(ids)) for ids in groups])
+
+
 # Kept outside the encoders, which can then be copied.
 _STACKS: WeakKeyDictionary[nn.Module, Stack] = WeakKeyDictionary()
 
 
 class Int8Encoder(Encoder):
     """A frozen `encoder` that `embed` runs in int8, on the processor."""
+
+    cpu_batch_tokens, has_own_threads = 320, False
 
     def __init__(self, encoder: PretrainedEncoder) -> None:
         super().__init__()
@@ -39,8 +56,8 @@ class Int8Encoder(Encoder):
     @contextmanager
     def specialised(self, inputs: Inputs, *, training: bool) -> Iterator[nn.Module]:
         if self not in _STACKS:
-            _STACKS[self] = Stack(self.encoder.model, int8=True)
-        yield OnStack(self.encoder, _STACKS[self])
+            _STACKS[self] = Stack(self.encoder.model)
+        yield _OnStack(self.encoder, _STACKS[self])
 
     def rounding_error(self, texts: Sequence[str]) -> float:
         """On `texts`, as a share of their variance."""

@@ -95,7 +95,7 @@ def _as_page(notebook: Any, title: str) -> str:
 # glibc would give the activations back to the system after every batch, which costs a tenth of the training.
 _KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 # torch's threads wait for each other by spinning. Beside another busy process, a long spin starves the awaited one.
-_SHORT_SPIN = {"GOMP_SPINCOUNT": "3000"}
+_SHORT_SPIN = {"GOMP_SPINCOUNT": "1000"}
 
 
 def _execute(source: Path, parameters: dict[str, Any]) -> Any:

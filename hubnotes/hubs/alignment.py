@@ -152,6 +152,7 @@ class Alignment(Reduction):
     """
 
     name: ClassVar[str] = "alignment"
+    slow_to_fit: ClassVar[bool] = True
     densifies: ClassVar[bool] = True
     centre: bool = True
     power: float = 0.25

@@ -72,6 +72,7 @@ def _balance(space: Space, beta: float | None, iterations: int, bank_size: int, 
 
 
 class _Balancing(Reduction):
+    slow_to_fit: ClassVar[bool] = True
     bank_size: int
 
     def rate(self, state: State, space: Space) -> State:

@@ -140,6 +140,7 @@ class MutualProximity(Reduction):
     """
 
     name: ClassVar[str] = "mutual_proximity"
+    slow_to_fit: ClassVar[bool] = True
     needs_distance: ClassVar[bool] = True
     exportable: ClassVar[bool] = False
     empirical: bool = False

@@ -53,6 +53,7 @@ class Reduction:
     uses_bank: ClassVar[bool] = True
     exportable: ClassVar[bool] = True  # False if `search` ranks by more than the scale and the offset
     densifies: ClassVar[bool] = False  # makes sparse vectors dense
+    slow_to_fit: ClassVar[bool] = False  # takes minutes on a million items
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)

@@ -17,7 +17,7 @@ from .reduction import Reduction, State, check_settings
 from .space import Space, sample_rows
 
 # %% auto #0
-__all__ = ["Centering", "FNorm", "Whitening", "chunks_of"]
+__all__ = ["Centering", "FNorm", "RowTransform", "Whitening", "chunks_of"]
 
 # %% ../../nbs/api/hubs/transforms.ipynb #6801076c
 _MAX_DENSE = 2**29  # numbers that a sparse matrix may become: 4 GB
@@ -41,7 +41,9 @@ def _mean(vectors: Vectors) -> Array:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Transform(Reduction):
+class RowTransform(Reduction):
+    """A reduction that only moves each row, by itself."""
+
     densifies: ClassVar[bool] = True
     uses_bank: ClassVar[bool] = False
 
@@ -61,7 +63,7 @@ class _Transform(Reduction):
 
 # %% ../../nbs/api/hubs/transforms.ipynb #9951f8f5
 @dataclass(frozen=True, kw_only=True)
-class Centering(_Transform):
+class Centering(RowTransform):
     """Subtract the gallery's mean, then apply the metric."""
 
     name: ClassVar[str] = "centering"
@@ -75,7 +77,7 @@ class Centering(_Transform):
 
 # %% ../../nbs/api/hubs/transforms.ipynb #d72049eb
 @dataclass(frozen=True, kw_only=True)
-class Whitening(_Transform):
+class Whitening(RowTransform):
     """Regularised whitening, then the metric.
 
     Parameters
@@ -112,7 +114,7 @@ class Whitening(_Transform):
 
 # %% ../../nbs/api/hubs/transforms.ipynb #192a622f
 @dataclass(frozen=True, kw_only=True)
-class FNorm(_Transform):
+class FNorm(RowTransform):
     """Make each dimension normal, then each row a unit vector.
 
     Parameters
@@ -122,6 +124,7 @@ class FNorm(_Transform):
     """
 
     name: ClassVar[str] = "fnorm"
+    slow_to_fit: ClassVar[bool] = True
     sample_size: int = 4096
 
     def __post_init__(self) -> None:

@@ -14,7 +14,8 @@ import numpy as np
 import pandas as pd
 from matplotlib import colormaps, font_manager, rcParams
 from matplotlib.axes import Axes
-from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.axis import Axis
+from matplotlib.ticker import LogLocator, NullLocator
 from matplotlib.transforms import offset_copy
 from scipy.special import bdtrc
 
@@ -122,11 +123,17 @@ def _shortened(text: str, width: int) -> str:
     return line if fitting == len(line) else f"{line[: fitting - 1]}…"
 
 
-def _plain_log_ticks(ax: Axes) -> None:
-    low, high = ax.get_xlim()
-    ax.xaxis.set_major_locator(LogLocator(subs=(1, 3) if high < 1000 * low else (1,)))
-    ax.xaxis.set_major_formatter("{x:,g}")
-    ax.xaxis.set_minor_formatter(NullFormatter())
+def _plain_log_ticks(axis: Axis) -> None:
+    """Plain numbers and no minor ticks: formulas and ticks are most of the time that a plot takes to draw."""
+    low, high = axis.get_view_interval()
+    if axis.get_scale() == "log":
+        axis.set_major_locator(LogLocator(subs=(1, 3) if high < 1000 * low else (1,)))
+    axis.set_major_formatter("{x:,g}")
+    axis.set_minor_locator(NullLocator())
+
+
+def _times_retrieved(k: int) -> str:
+    return f"times retrieved, N{str(k).translate(str.maketrans('0123456789', '₀₁₂₃₄₅₆₇₈₉'))}"
 
 
 def panels(titles: Sequence[object], *, columns: int = 4, size: tuple[float, float] = (3.4, 3.5)) -> list[Axes]:
@@ -162,11 +169,12 @@ def plot_counts(measured: dict[str, Hubness], *, ax: Axes | None = None) -> Axes
     ax.set(
         xscale="log",
         yscale="log",
-        xlabel=f"times retrieved, $N_{{{each.k}}}$",
+        xlabel=_times_retrieved(each.k),
         ylabel="items retrieved at least so often",
     )
     ax.set_ylim(0.7, 2 * len(each.counts))
-    _plain_log_ticks(ax)
+    _plain_log_ticks(ax.yaxis)
+    _plain_log_ticks(ax.xaxis)
     return _with_legend(ax)
 
 
@@ -181,7 +189,8 @@ def plot_counts_against(values: Array, measured: Hubness, *, label: str, ax: Axe
     ]:
         ax.scatter(values[rows], measured.counts[rows], label=name, linewidth=0, **cast(dict[str, Any], style))
     ax.set_yscale("symlog", linthresh=1, linscale=0.4)
-    ax.set(xlabel=label, ylabel=f"times retrieved, $N_{{{measured.k}}}$", ylim=(-0.3, 3 * measured.counts.max()))
+    ax.set(xlabel=label, ylabel=_times_retrieved(measured.k), ylim=(-0.3, 3 * measured.counts.max()))
+    _plain_log_ticks(ax.yaxis)
     return _with_legend(ax)
 
 
@@ -238,7 +247,7 @@ def plot_points(
     )
     if log_x:
         ax.set_xscale("log")
-        _plain_log_ticks(ax)
+        _plain_log_ticks(ax.xaxis)
     return _with_legend(ax)
 
 
