@@ -88,7 +88,7 @@ def graph_beside_peer(dataset, fewest):
     from search_cases import picture_places
 
     rows = picture_places(dataset, 20_000)
-    hn.knn(rows[:12_000], approximate=0.5), NNDescent(rows[:3000], metric="cosine")  # both compile
+    hn.knn(rows[:40_000], approximate=0.99), NNDescent(rows[:3000], metric="cosine")  # both compile
     exact_seconds, exact = timed(lambda: hn.knn(rows, device="cpu"))
     row = {"vectors": len(rows), "exact seconds": exact_seconds, "exact skewness": hn.hubness(exact).skewness}
 
