@@ -42,7 +42,7 @@ RECORD_hubs := $(SHOW)
 RECORD_evidence := $(SHOW) -p datasets "[ag_news, news_sample]"
 RECORD_hub_anatomy := $(SHOW) -p datasets "[cifar10, mnist, fashion_mnist, 20newsgroups, news_sample]"
 
-record: record-hubs record-hub_anatomy record-small_gallery record-remedies record-retrieval_fixes \
+record: record-hubs record-hub_anatomy record-small_gallery record-remedies record-explanations record-retrieval_fixes \
 	record-retrieval record-corpus_size record-few_labels record-evidence record-trust  ## Refresh the recorded results (hours)
 
 record-%: .venv/installed

@@ -30,7 +30,8 @@ print(time.perf_counter() - started)
 
 
 def embedding():
-    """`embed` gives the true vectors, and the classifier int8 ones. Loading is left out; building the int8 graph is not."""
+    """`embed` gives the true vectors, and the classifier int8 ones. Loading is left out; building the int8 graph is
+    not."""
     from sentence_transformers import SentenceTransformer
 
     news, posts, questions = (hn.load_dataset(name).items for name in ("ag_news", "20newsgroups", "banking77"))

@@ -47,6 +47,7 @@ website:
               - experiments/hub_anatomy.ipynb
               - experiments/small_gallery.ipynb
               - experiments/remedies.ipynb
+              - experiments/explanations.ipynb
           - section: The study of retrieval
             contents:
               - guides/findings_retrieval.ipynb

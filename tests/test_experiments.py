@@ -164,7 +164,8 @@ def figures(path):
 
 
 @pytest.mark.parametrize(
-    ("name", "rows", "pictures"), [("hubs", 3, 3), ("hub_anatomy", 3, 3), ("small_gallery", 6, 1), ("remedies", 21, 1)]
+    ("name", "rows", "pictures"),
+    [("hubs", 3, 3), ("hub_anatomy", 3, 3), ("small_gallery", 6, 1), ("remedies", 21, 1), ("explanations", 8, 1)],
 )
 @pytest.mark.model("timm/resnet18.tv_in1k")
 def test_each_experiment_runs_on_the_users_own_data(name, rows, pictures, tmp_path, capsys, monkeypatch):
@@ -173,12 +174,14 @@ def test_each_experiment_runs_on_the_users_own_data(name, rows, pictures, tmp_pa
     np.savez(
         "=$a^$.npz", images=PIXELS[:200].reshape(-1, 8, 8) / 16, labels=[f"<b>$\\{digit}$" for digit in DIGIT[:200]]
     )
-    parameters = {"datasets": "=$a^$.npz", "losses": "[cross_entropy]", "seeds": "[0]", "epochs": "3"}
+    parameters = {"datasets": "=$a^$.npz", "seeds": "[0]", "epochs": "3"}
+    parameters |= {} if name == "explanations" else {"losses": "[cross_entropy]"}
     assert main(["run", name, *(part for pair in parameters.items() for part in ("-p", *pair))]) == 0
     printed, folder = capsys.readouterr().out, tmp_path / "runs" / name
     assert "cross_entropy" in printed and printed.strip().endswith(str(folder / f"{name}.html"))
     results = pd.read_csv(folder / "results.csv")
-    assert len(results) == rows and set(results["dataset"]) == {"'=$a^$"} and results["accuracy"].min() > 0.5
+    assert len(results) == rows and set(results["dataset"]) == {"'=$a^$"}
+    assert results["accuracy"].min() > 0.5
     assert figures(folder / f"{name}.ipynb") == len(list(folder.glob("*.pdf"))) == pictures
     assert "queries" in (folder / f"{name}.html").read_text().partition("The method")[2]
 

@@ -24,6 +24,13 @@ def finish(page):
         cell.wrap(page.new_tag("details")).insert(0, page.new_tag("summary", string=PARAMETERS))
 
 
+def name_the_source(page, address):
+    """A page of the internals hides the exported cells, which its examples need."""
+    source = f"nbs/{Path(address).with_suffix('.ipynb').as_posix()}"
+    note = page.new_tag("p", string=f"The source is the notebook {source}. The examples below run inside it.")
+    page.main.header.insert_after(note)
+
+
 def opening(page):
     """The text before the first section. Quarto's index lacks its subtitle, lists and tables."""
     parts = page.select("main > header .description, main > :not(header, section, nav, style, script)")
@@ -40,6 +47,8 @@ def main(site):
         whole = {"objectID": address, "href": address, "title": page.h1.get_text(strip=True), "section": ""}
         entries = [each for each in entries if each["href"] != address] + [whole | {"text": opening(page)}]
         finish(page)
+        if address.startswith("api/"):
+            name_the_source(page, address)
         path.write_text(str(page), encoding="utf-8")
     # The search shows only its first hits, and those in the source would crowd out the manual's.
     kept = [each for each in entries if not each["href"].startswith("api/")]

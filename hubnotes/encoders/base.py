@@ -18,7 +18,7 @@ from ..data.checks import Array, to_numpy
 from ..data.images import as_images
 
 # %% auto #0
-__all__ = ["Encoder", "ImageInputs", "Inputs", "Recipe", "TokenInputs", "as_encoder"]
+__all__ = ["OUTPUT", "Encoder", "ImageInputs", "Inputs", "Recipe", "TokenInputs", "as_encoder"]
 
 # %% ../../nbs/api/encoders/base.ipynb #52832017
 _WHITE = 255
@@ -69,6 +69,9 @@ class TokenInputs(Inputs):
 
 
 # %% ../../nbs/api/encoders/base.ipynb #0a59763c
+OUTPUT = "output"  # among an encoder's layers, its own vector
+
+
 @dataclass(frozen=True)
 class Recipe:
     """An encoder's default training settings."""
@@ -86,6 +89,7 @@ class Encoder(nn.Module):
     # If set, a processor embeds batches of about this many tokens, one on each core. They then stay in its cache.
     cpu_batch_tokens: int | None = None
     has_own_threads = True  # whether one batch can keep all the cores busy
+    other_layers: tuple[str, ...] = ()  # methods that map a batch to the vectors of a layer that is no module
 
     def prepare(self, items: Any) -> Inputs:
         """Bytes with 3 or 4 axes are served as images; any other array of numbers as it is."""
@@ -107,11 +111,22 @@ class Encoder(nn.Module):
         """
         yield self
 
+    def named_layers(self) -> dict[str, nn.Module]:
+        """The modules whose outputs can be joined."""
+        return dict(self.named_modules())
+
+    def explaining_layers(self) -> dict[str, float]:
+        """The layers that `layers=True` joins, with their weights."""
+        return {}
+
 
 class _Wrapped(Encoder):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
+
+    def named_layers(self) -> dict[str, nn.Module]:
+        return dict(self.module.named_modules())
 
     def forward(self, batch: Tensor) -> Tensor:
         vectors = self.module(batch)

@@ -5,7 +5,7 @@
 # %% ../../nbs/api/encoders/embedding.ipynb #5bf7599e
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from ..data.checks import Array, check_count
 from ..runtime.devices import on_device, one_thread_each
 from ..runtime.work import map_threads, progress_bar, slices, thread_count
 from .base import Encoder, Inputs, as_encoder
+from .layers import JoinedLayers
 
 # %% auto #0
 __all__ = ["embed"]
@@ -77,6 +78,7 @@ def embed(
     items: Any,
     *,
     role: str | None = None,
+    layers: Any = None,
     batch_size: int | None = None,
     device: str | None = None,
     progress: bool = True,
@@ -91,6 +93,10 @@ def embed(
         Images, texts or rows of features, as the encoder takes them.
     role : {"query", "document"}, optional
         With a model's name: apply the prefix that it expects for that role.
+    layers : True, list of str or dict, optional
+        Join the outputs of these layers, which gives more plausible neighbours than the last alone. Each gets length
+        1, or its weight in the dict. Names are those of `named_modules()`, and "output". True takes the layers that
+        suit ResNet18, TextCNN or a Hugging Face model.
     batch_size : int, optional
         By default the fastest that is known for the encoder.
     device : str, optional
@@ -106,7 +112,7 @@ def embed(
         raise ValueError(
             "role goes with a model's name. For an encoder object, write PretrainedEncoder(name, role=...)."
         )
-    wrapped = as_encoder(encoder)
+    wrapped = as_encoder(encoder) if layers is None or layers is False else JoinedLayers(as_encoder(encoder), layers)
     inputs = wrapped.prepare(items)
     size = None if batch_size is None else check_count(batch_size, "batch_size")
 
@@ -117,7 +123,8 @@ def embed(
 
     modes = {layer: layer.training for layer in wrapped.modules()}
     try:
-        return on_device(run, device)
+        with wrapped.hooked() if isinstance(wrapped, JoinedLayers) else nullcontext():
+            return on_device(run, device)
     finally:
         for layer, training in modes.items():
             layer.training = training

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer, BatchEncoding
 
 from ..data.checks import Array, as_texts, check_choice, check_count
-from .base import Encoder, Inputs, Recipe, TokenInputs
+from .base import OUTPUT, Encoder, Inputs, Recipe, TokenInputs
 from .loading import load_pipeline, longest_input
 from .onnx_layers import MOST_WEIGHT_BYTES, known_layers
 
@@ -196,6 +196,13 @@ class PretrainedEncoder(Encoder):
         """The name, and how the texts are read."""
         cut = f", texts cut at {self.max_tokens} tokens" if self.max_tokens else ""
         return f"{self.name}, with {f'the prefix {self.prefix!r}' if self.prefix else 'no prefix'}{cut}"
+
+    def explaining_layers(self) -> dict[str, float]:
+        stacks = {name: len(each) for name, each in self.named_modules() if isinstance(each, nn.ModuleList)}
+        if not (name := next((name for name in stacks if name.startswith("model.")), None)):
+            return {}
+        # After a third and two thirds of the transformer's layers.
+        return {f"{name}.{max(stacks[name] * third // 3 - 1, 0)}": 1 for third in (1, 2)} | {OUTPUT: 1}
 
     def _preprocess(self, texts: list[str], **options: Any) -> dict[str, Any]:
         return dict(self._pipeline.preprocess(texts, prompt=self.prefix, task=self._role, **options))

@@ -20,7 +20,7 @@ from torchvision.models import resnet18
 
 from ..data.checks import check_count
 from ..runtime.devices import seeded
-from .base import Encoder, ImageInputs, Inputs, Recipe
+from .base import OUTPUT, Encoder, ImageInputs, Inputs, Recipe
 from .small_maps import SmallMapConv, SmallMapNorm, positions_first
 
 # %% auto #0
@@ -60,6 +60,9 @@ class ResNet18(Encoder):
 
     def prepare(self, items: Any) -> Inputs:
         return ImageInputs(items)
+
+    def explaining_layers(self) -> dict[str, float]:
+        return {"blocks.1": 1, "blocks.3": 1, "blocks.5": 1, OUTPUT: 0.5}  # the ends of the four stages
 
     def stem(self, images: Tensor) -> Tensor:
         """Resize and normalise images with pixels from 0 to 1, and apply the layers before the blocks."""

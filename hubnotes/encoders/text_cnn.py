@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from ..data.checks import as_texts, as_vectors, check_count
 from ..data.public import load_glove, split_words
 from ..runtime.devices import seeded
-from .base import Encoder, Inputs, Recipe, TokenInputs
+from .base import OUTPUT, Encoder, Inputs, Recipe, TokenInputs
 
 # %% auto #0
 __all__ = ["TextCNN"]
@@ -53,6 +53,7 @@ def _best_responses(table: Tensor, rows: Tensor, filters: nn.ModuleList) -> Tens
 
 
 # %% ../../nbs/api/encoders/text_cnn.ipynb #49564173
+_WORD_BUCKETS = 1024
 _UNLISTED_SPREAD = 0.1  # times that of the known words' vectors
 
 
@@ -72,6 +73,7 @@ class TextCNN(Encoder):
     """
 
     recipe = Recipe("adam", learning_rate=1e-3, batch_size=50, head_dropout=0.5)
+    other_layers = ("words", "word_vectors")
 
     def __init__(
         self, word_vectors: int | pd.DataFrame = 200, *, filters: int = 100, max_words: int = 400, seed: int = 0
@@ -96,6 +98,22 @@ class TextCNN(Encoder):
 
     def forward(self, tokens: Tensor) -> Tensor:
         return _best_responses(self.table, tokens + 1, self.filters)
+
+    def words(self, tokens: Tensor) -> Tensor:
+        """The input layer: which words occur, hashed into signed buckets. Those late in the list are rare, and weigh
+        most."""
+        tokens = tokens.sort(dim=1).values
+        counted = (tokens >= 0) & (tokens.diff(prepend=tokens[:, :1] - 1) > 0)
+        rank = torch.where(tokens < _UNLISTED_ROWS, len(self.vocabulary), tokens - _UNLISTED_ROWS + 1)
+        signed = counted * rank.log1p() ** 2 * (-1) ** (tokens.abs() // _WORD_BUCKETS % 2)
+        return signed.new_zeros(len(tokens), _WORD_BUCKETS).scatter_add(1, tokens % _WORD_BUCKETS, signed)
+
+    def word_vectors(self, tokens: Tensor) -> Tensor:
+        """The sum of a text's word vectors."""
+        return F.embedding(tokens + 1, self.table).sum(dim=1)
+
+    def explaining_layers(self) -> dict[str, float]:
+        return {"words": 1, "word_vectors": 1, OUTPUT: 1}
 
     @contextmanager
     def specialised(self, inputs: Inputs, *, training: bool) -> Iterator[nn.Module]:

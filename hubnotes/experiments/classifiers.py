@@ -77,6 +77,7 @@ def _parameters(settings: Settings, dataset: Dataset, model: str, reduction: str
         "encoder": settings.retriever,
         "reader": settings.reader,
         "n_documents": settings.documents,
+        "anchor": settings.anchor,
         "max_tokens": settings.pair_tokens,
         "epochs": setting_for(settings.epochs, dataset) or Settings.epochs,
     }
@@ -168,7 +169,8 @@ def _entry(run: Run, settings: Settings, code: list[str]) -> Entry:
     recipe: dict[str, Any] = {"data": run.dataset.fingerprint, **_described(run), **models}
     texts = code_hash([(part.rows, part.classes) for part in (run.pool, run.test)])
     entry = Entry(settings.store_folder, recipe | {"code": code[0], "texts": texts})
-    return stored_or_released(entry, code, recipe) if run.model == "paper" else entry  # the default has changed since
+    as_released = run.model == "paper" and not recipe.pop("anchor")  # the default has changed since
+    return stored_or_released(entry, code, recipe) if as_released else entry
 
 
 def _compute(

@@ -64,6 +64,7 @@ class Settings:
     glove_dim: int = 200
     glove_words: int | None = None  # only the most frequent
     image_size: int = 224  # the longest side at which your own pictures are read
+    layers: tuple[str, ...] | None = None  # that the experiment explanations joins
     gallery_share: float = 0.1  # for small_gallery
     labelled: Any = (1600,)  # how many texts keep their label
     default_encoder: Any = None  # of the default classifier; None for its own choice
@@ -73,6 +74,7 @@ class Settings:
     reader: str = "google-bert/bert-base-uncased"  # likewise
     documents: int = 5  # that the paper's model retrieves
     pair_tokens: int = 256  # of a text and a document together, in the paper's model
+    anchor: float = 0  # of the paper's model; 0 is the paper's own loss
     paper_seeds: Any = (0,)  # of the paper's model; `seeds` are those of the default classifier
     sizes: tuple[Any, ...] = (0, 1, 3, "all")  # of the corpus, as multiples of the labelled texts
     paper_sizes: tuple[Any, ...] = (0, 3)  # likewise, for the paper's model
@@ -129,7 +131,7 @@ class Settings:
 # %% ../../nbs/api/experiments/profiles.ipynb #a48e964c
 _NUMBER_LISTS = (*_COUNT_LISTS, "sizes", "paper_sizes")
 _AXES = ("losses", "metrics", "reductions")
-_LISTS = ("datasets", *_AXES, "show", "sheets", *_NUMBER_LISTS)
+_LISTS = ("datasets", *_AXES, "show", "sheets", "layers", *_NUMBER_LISTS)
 _BUILDS_ON = dict.fromkeys(("corpus_size", "few_labels", "evidence", "trust"), "retrieval")
 _VERBATIM = ("encoder", "text_encoder", "sentence_encoder", "retriever", "reader", "device", "store", "out")
 

@@ -16,15 +16,15 @@ __all__ = ["UNCHANGED", "stored_or_released"]
 # %% ../../nbs/api/experiments/released.ipynb #1c716f4e
 UNCHANGED = {
     "split": "fbadbdc9af291801",
-    "learn": "ecfd05d5fe5af232",
-    "embed_only": "a2ef7f8ce56fe1cf",
+    "learn": "4327ffb733db4060",
+    "embed_only": "f94889ef5fabb2dd",
     "no loss": "070770bbec584041",
     "CrossEntropyLoss": "c2d9d446f2c7859e",
     "TripletLoss": "e52d88f7ca4615a7",
-    "ResNet18": "220d2dcb65b07842",
-    "TextCNN": "475a8e57afed9221",
-    "PretrainedEncoder": "e70ca670ded2fa60",
-    "retrieval": "5955767ecc760575",
+    "ResNet18": "cc32f6886f6b9da7",
+    "TextCNN": "69d84811b1471609",
+    "PretrainedEncoder": "2f64c4251fe06fca",
+    "retrieval": "9f8a9994d009168a",
     "texts": "06804e357af15074",
 }
 

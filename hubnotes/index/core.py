@@ -6,8 +6,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +25,7 @@ from hubnotes.data.checks import (
     name_of,
 )
 
-from ..data.ids import as_ids, id_array
+from ..data.ids import as_ids
 from ..hubs.catalogue import as_steps, reduction_name
 from ..hubs.reduction import Reduction
 from ..hubs.space import Space
@@ -37,6 +35,7 @@ from ..search.searcher import Searcher, no_own_rows
 from ..search.ties import share_ties
 from .export import Layout
 from .fitted import Fitted, search_metric
+from .rows import IndexRows, private_copy
 
 # %% auto #0
 __all__ = ["Index", "as_gallery", "as_queries", "check_k", "find", "index_of", "knn", "space_of"]
@@ -87,34 +86,6 @@ def space_of(gallery: Vectors, metric: Metric, bank: Any, backend: Backend) -> S
     return Space(gallery, check_metric(metric), None if is_gallery else bank, backend=backend)
 
 
-def _private(value: Any, vectors: Vectors) -> Vectors:
-    on_disk = isinstance(value, np.memmap) and not value.flags.writeable
-    return vectors if on_disk or is_sparse(vectors) else vectors.copy()  # `as_vectors` has copied sparse ones
-
-
-@dataclass(eq=False)
-class _IndexRows:
-    """An index's rows and their searcher, and the added vectors and ids that are still `waiting` to join them."""
-
-    vectors: Vectors
-    ids: Array
-    searcher: Searcher
-    waiting: list[tuple[Vectors, Array]] = field(default_factory=list)
-
-    @cached_property
-    def known_ids(self) -> set[Any]:
-        return set(self.ids.tolist())
-
-    def joined(self, added: list[tuple[Vectors, Array]]) -> tuple[Vectors, Array]:
-        parts, ids = zip((self.vectors, self.ids), *added, strict=True)
-        all_ids = id_array([each for some in ids for each in some.tolist()])
-        if is_sparse(self.vectors):
-            from scipy.sparse import vstack
-
-            return vstack([*map(type(self.vectors), parts)], format="csr"), all_ids
-        return np.concatenate([part.toarray() if is_sparse(part) else part for part in parts]), all_ids
-
-
 # %% ../../nbs/api/index/core.ipynb #906ad98b
 class Index:
     """A gallery prepared for many searches.
@@ -152,8 +123,8 @@ class Index:
         device: str | None = None,
         approximate: bool | float = False,
     ) -> None:
-        space = space_of(_private(gallery, as_gallery(gallery, metric)), metric, bank, Backend(device, approximate))
-        space.bank = None if space.bank is None else _private(bank, space.bank)
+        space = space_of(private_copy(gallery, as_gallery(gallery, metric)), metric, bank, Backend(device, approximate))
+        space.bank = None if space.bank is None else private_copy(bank, space.bank)
         own_ids = None if ids is None else as_ids(ids, "ids", length=len(space))
         self._set_up(space, Fitted.fit(space, reduction), own_ids)
 
@@ -173,14 +144,14 @@ class Index:
         searcher = space.backend(fitted.prepare(space.gallery, "gallery"), *fitted.scores(len(space)))
         self._bank, self._backend, self.fitted, self.metric = space.bank, space.backend, fitted, space.metric
         self._next_id = len(space) if ids is None else None
-        self._rows = _IndexRows(space.gallery, np.arange(len(space)) if ids is None else ids, searcher)
+        self._rows = IndexRows(space.gallery, np.arange(len(space)) if ids is None else ids, searcher)
 
-    def _settled(self) -> _IndexRows:
+    def _settled(self) -> IndexRows:
         """The rows, with those that wait joined to them."""
         if (rows := self._rows).waiting:
             vectors, ids = rows.joined(rows.waiting)
             searcher = self._backend(self.fitted.prepare(vectors, "gallery"), *self.fitted.scores(len(ids)))
-            rows = self._rows = _IndexRows(vectors, ids, searcher)
+            rows = self._rows = IndexRows(vectors, ids, searcher)
         return rows
 
     @property

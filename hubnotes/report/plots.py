@@ -91,12 +91,17 @@ def _styled(ax: Axes | None, size: tuple[float, float] = (5, 3.2)) -> Axes:
 _CJK_FONTS = ("Noto Sans CJK JP", "Noto Sans JP", "IPAexGothic", "IPAGothic", "Hiragino Sans", "Yu Gothic", "Meiryo")
 
 
+def _is_wide(char: str) -> bool:
+    return unicodedata.east_asian_width(char) in "WF"
+
+
 def _in_any_script(ax: Axes) -> Axes:
     """Give the texts the installed fonts that have the characters which the usual one lacks."""
     installed = set(font_manager.get_font_names())
     fonts = [*rcParams["font.family"], *(name for name in _CJK_FONTS if name in installed)]
     for text in [ax.title, *ax.texts, *(legend.get_texts() if (legend := ax.get_legend()) else [])]:
-        text.set_fontfamily(fonts)
+        if text.get_fontweight() == "normal" or any(map(_is_wide, text.get_text())):
+            text.set(fontfamily=fonts, fontweight="normal")  # matplotlib would complain of those that have no bold
     ax.tick_params(labelfontfamily=fonts)
     return ax
 
@@ -119,7 +124,7 @@ def _with_legend(ax: Axes, **options: Any) -> Axes:
 def _shortened(text: str, width: int) -> str:
     """One line of at most `width` letters. A wide character, as in Japanese, counts as two."""
     line = " ".join(text[: 10 * width].split())
-    fitting = int((np.cumsum([1 + (unicodedata.east_asian_width(char) in "WF") for char in line]) <= width).sum())
+    fitting = int((np.cumsum([1 + _is_wide(char) for char in line]) <= width).sum())
     return line if fitting == len(line) else f"{line[: fitting - 1]}…"
 
 
@@ -282,7 +287,8 @@ def plot_means(results: pd.DataFrame, x: str, y: str, *, by: str, log_x: bool = 
     ticks = np.unique(results[x])
     if log_x:
         ax.set_xscale("symlog", linthresh=ticks[ticks > 0].min(initial=10**9), linscale=0.5)
-    ax.set_xticks(ticks, [f"{tick:,}" for tick in ticks], size="small")
+    crowded = np.r_[2 * ticks[:-1] > ticks[1:], False] & log_x  # by the next label
+    ax.set_xticks(ticks, np.where(crowded, "", [f"{tick:,}" for tick in ticks]), size="small")
     ax.set_xticks([], minor=True)
     ax.autoscale(axis="x")
     return _with_legend(ax)

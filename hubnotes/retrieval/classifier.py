@@ -16,7 +16,7 @@ import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from ..data.checks import Array, as_texts, check_choice, check_count, some_of
+from ..data.checks import Array, as_texts, check_choice, check_count, check_positive, some_of
 from ..hubs.catalogue import REDUCTIONS
 from ..runtime.work import parts_needed, progress_bar, slices
 from .evidence import Corpus, Evidence, copy_key
@@ -121,6 +121,9 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         With a `reader`; by default 2e-5.
     batch_size : int, optional
         With a `reader`; by default 16.
+    anchor : float, default 10
+        With a `reader`: how firmly the trained query encoder is held to the retriever's own vectors, which keeps the
+        evidence from becoming hubs. 0 gives the paper's loss.
     random_state : int, default 0
         The seed.
     device : str, optional
@@ -153,6 +156,7 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         epochs: int = 4,
         learning_rate: float | None = None,
         batch_size: int | None = None,
+        anchor: float = 10,
         random_state: int = 0,
         device: str | None = None,
         int8: bool = True,
@@ -161,7 +165,7 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     ) -> None:
         self.encoder, self.reader, self.n_documents = encoder, reader, n_documents
         self.max_tokens, self.reduction, self.int8 = max_tokens, reduction, int8
-        self.epochs, self.learning_rate, self.batch_size = epochs, learning_rate, batch_size
+        self.epochs, self.learning_rate, self.batch_size, self.anchor = epochs, learning_rate, batch_size, anchor
         self.random_state, self.device, self.cache, self.progress = random_state, device, cache, progress
 
     def __sklearn_tags__(self) -> Any:
@@ -197,6 +201,7 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             minimum=0,
         )
         _refuse_unused_settings(self)
+        anchor = 0 if self.anchor == 0 else check_positive(self.anchor, "anchor")
         if self.reduction is not None:
             check_choice(self.reduction, "reduction", REDUCTIONS)
         if len(set(map(copy_key, texts))) < 2:
@@ -215,7 +220,7 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             checked = Labels(documents.copies_of(texts), given, held_out[first].astype(np.float32), np.array(shortfall))
         else:
             settings = {"epochs": self.epochs, "learning_rate": self.learning_rate, "batch_size": self.batch_size}
-            model.fit(texts, classes, seed=seed, progress=self.progress, **settings)
+            model.fit(texts, classes, anchor=anchor, seed=seed, progress=self.progress, **settings)
         self.classes_, self.n_labelled_, self.model_, self.vectors_of_ = names, len(texts), model, vectors_of
         self.given_, self._labels, self.several_ = given, checked, several
         self._fitted_with = self.get_params() | {"encoder": encoder}
@@ -421,7 +426,7 @@ def new_model(
 def _refuse_unused_settings(classifier: RetrievalClassifier) -> None:
     if classifier.reader and classifier.encoder and len(encoder_names(classifier.encoder)) > 1:
         raise ValueError("The paper's model trains one encoder. Name only one, or leave out reader.")
-    unused = ("reduction",) if classifier.reader else ("epochs", "learning_rate", "batch_size")
+    unused = ("reduction",) if classifier.reader else ("epochs", "learning_rate", "batch_size", "anchor")
     for name in unused:
         if getattr(classifier, name) not in (None, getattr(RetrievalClassifier(), name)):
             remedy = "leave out reader" if classifier.reader else "pass a reader to train the paper's model"

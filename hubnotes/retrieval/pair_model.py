@@ -73,26 +73,36 @@ class _Texts(Inputs):
 
 
 class _Marginal(nn.Module):
-    """log p(y | x) for some rows of `texts`."""
+    """log p(y | x) for some rows of `texts` and, in a last column, how far their queries have drifted."""
 
     def __init__(self, model: PairModel, texts: Sequence[str]) -> None:
         super().__init__()
         self.model, self.texts = model, texts
 
     def forward(self, rows: Tensor) -> Tensor:
-        _, similarities, read = self.model([self.texts[row] for row in rows.tolist()])
-        return torch.logsumexp((similarities / TEMPERATURE).log_softmax(dim=1)[..., None] + read, dim=1)
+        model, texts = self.model, [self.texts[row] for row in rows.tolist()]
+        queries = model.query_vectors(texts) if model.k else None
+        _, similarities, read = model(texts, queries=queries)
+        logs = torch.logsumexp((similarities / TEMPERATURE).log_softmax(dim=1)[..., None] + read, dim=1)
+        if queries is None:
+            return nn.functional.pad(logs, (0, 1))
+        frozen = torch.from_numpy(model.corpus.vectors[model.corpus.copies_of(texts)]).to(model.target)
+        return torch.column_stack([logs, 1 - torch.linalg.vecdot(queries, frozen)])
 
 
 # %% ../../nbs/api/retrieval/pair_model.ipynb #496957e1
 class _MarginalLoss:
     """The model gives log-probabilities itself, and needs no head."""
 
+    def __init__(self, anchor: float) -> None:
+        self.anchor = anchor
+
     def start(self, dim: int, labels: Tensor) -> None:
         self.chance = float(torch.special.entr(torch.bincount(labels) / len(labels)).sum())
 
-    def __call__(self, logs: Tensor, labels: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(logs, labels)
+    def __call__(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        logs, drift = outputs[:, :-1], outputs[:, -1]
+        return nn.functional.cross_entropy(logs, labels) + self.anchor * drift.mean()
 
 
 # %% ../../nbs/api/retrieval/pair_model.ipynb #bb9840cb
@@ -157,12 +167,14 @@ class PairModel(Encoder):
         queries = embed(self.query_encoder or self.vectors_of.encoder, texts, device=str(self.target), progress=False)
         return np.asarray(np.vecdot(queries, self.vectors_of(documents)))
 
-    def forward(self, texts: list[str], documents: Array | None = None) -> tuple[Array, Tensor, Tensor]:
+    def forward(
+        self, texts: list[str], documents: Array | None = None, queries: Tensor | None = None
+    ) -> tuple[Array, Tensor, Tensor]:
         """The documents (retrieved, unless given), their similarities, and log p(y | x, z)."""
         if not self.k:
             nothing = np.full((len(texts), 1), NO_DOCUMENT)
             return nothing, torch.zeros(nothing.shape, device=self.target), self.reader(texts, None)[:, None]
-        queries = self.query_vectors(texts)
+        queries = self.query_vectors(texts) if queries is None else queries
         documents = self._search(texts, queries, self.k)[0] if documents is None else documents
         similarities = torch.einsum(
             "nd,nkd->nk", queries, torch.from_numpy(self.corpus.vectors[documents]).to(self.target)
@@ -180,9 +192,19 @@ class PairModel(Encoder):
         assert isinstance(inputs, _Texts)
         yield _Marginal(self, inputs.texts)
 
-    def fit(self, texts: Sequence[str], classes: Array, *, progress: bool = True, **settings: Any) -> None:
-        """Train in place. `settings` are `epochs`, `seed`, `batch_size` and `learning_rate`."""
-        train(self, texts, classes, loss=_MarginalLoss(), device=self.vectors_of.device, progress=progress, **settings)
+    def fit(
+        self, texts: Sequence[str], classes: Array, *, anchor: float, progress: bool = True, **settings: Any
+    ) -> None:
+        """Train in place. `settings` are those of `train`. The `texts` must be in the corpus."""
+        train(
+            self,
+            texts,
+            classes,
+            loss=_MarginalLoss(anchor),
+            device=self.vectors_of.device,
+            progress=progress,
+            **settings,
+        )
 
     @torch.no_grad()
     def evidence(self, texts: Sequence[str], documents: Array | None = None) -> Evidence:

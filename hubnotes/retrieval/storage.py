@@ -24,7 +24,7 @@ from .vectors import TextVectors, encoder_names
 __all__ = ["CLASSIFIER_FILE", "Loaded", "load_classifier", "save_classifier"]
 
 # %% ../../nbs/api/retrieval/storage.ipynb #203b9fdf
-_FORMAT, _VERSION = "hubnotes classifier", 3
+_FORMAT, _VERSION = "hubnotes classifier", 4
 CLASSIFIER_FILE = "classifier.npz"
 _PROBE = "A sentence that shows whether the encoder is still the same."
 
@@ -80,7 +80,8 @@ Loaded = TypeVar("Loaded", bound=RetrievalClassifier)
 def load_classifier(kind: type[Loaded], folder: Path | str, changes: dict[str, Any]) -> Loaded:
     """Read a file of any format version, with `changes` to its parameters."""
     with load_arrays(Path(folder, CLASSIFIER_FILE), kind=_FORMAT, version=_VERSION) as (arrays, settings):
-        loaded = kind(**settings["parameters"] | changes)
+        unanchored = {"anchor": 0} if settings["parameters"]["reader"] else {}  # up to format 3
+        loaded = kind(**unanchored | settings["parameters"] | changes)
         for vectors_of in _saved_encoders(loaded, settings.get("conventions")):
             probe = np.hstack(vectors_of.true_vectors([_PROBE]))
             if probe.shape == arrays["probe"].shape and np.allclose(probe, arrays["probe"], atol=_SAME_VECTOR):
