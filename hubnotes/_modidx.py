@@ -2056,6 +2056,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                               'hubnotes/runtime/code.py'),
                                        'hubnotes.runtime.code._imports_of': ( 'api/runtime/code.html#_imports_of',
                                                                               'hubnotes/runtime/code.py'),
+                                       'hubnotes.runtime.code._installed_by': ( 'api/runtime/code.html#_installed_by',
+                                                                                'hubnotes/runtime/code.py'),
                                        'hubnotes.runtime.code._instructions': ( 'api/runtime/code.html#_instructions',
                                                                                 'hubnotes/runtime/code.py'),
                                        'hubnotes.runtime.code._is_docstring_or_message': ( 'api/runtime/code.html#_is_docstring_or_message',

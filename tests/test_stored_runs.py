@@ -271,3 +271,12 @@ def test_the_latex_compiles_and_names_stay_text(tmp_path):
 def test_the_guide_adds_its_methods_in_under_60_lines():
     cells = json.loads((Path(__file__).parents[1] / "nbs/guides/extend.ipynb").read_text(encoding="utf-8"))["cells"]
     assert sum(len(cell["source"]) for cell in cells if cell["cell_type"] == "code") < 60
+
+
+def test_libraries_outside_the_environment_count_by_name(monkeypatch):
+    before = code_hash(retrieval.fit)
+    monkeypatch.setattr(code_module, "_LIBRARY_FOLDERS", [])
+    code_module._is_installed.cache_clear()
+    assert code_module._is_installed("torch") and not code_module._is_installed(__name__)
+    assert code_hash(retrieval.fit) == before
+    code_module._is_installed.cache_clear()

@@ -18,7 +18,8 @@ import sysconfig
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
+from importlib.metadata import PathDistribution
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -136,6 +137,13 @@ def _imports_of(code: CodeType, package: str | None) -> Iterator[str]:
 _LIBRARY_FOLDERS = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
 
 
+@cache
+def _installed_by(record: Path) -> set[str]:
+    """The top-level modules that a distribution put beside its `record`."""
+    listed = PathDistribution(record).read_text("RECORD") or ""
+    return set(re.findall(r"^\w+", listed, flags=re.MULTILINE))
+
+
 @lru_cache(maxsize=1024)
 def _is_installed(module: str) -> bool:
     """Whether a module is Python's own or that of an installed package, other than hubnotes."""
@@ -144,7 +152,12 @@ def _is_installed(module: str) -> bool:
         return False
     loaded = sys.modules.get(top)
     file = getattr(loaded, "__file__", None) if loaded else getattr(find_spec(top), "origin", None)
-    return top in sys.stdlib_module_names or any(Path(file or "").is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
+    home = Path(file or "").parent
+    home = home.parent if Path(file or "").stem == "__init__" else home
+    if top in sys.stdlib_module_names or any(Path(file or "").is_relative_to(folder) for folder in _LIBRARY_FOLDERS):
+        return True
+    # On a cluster, libraries often lie in other folders of PYTHONPATH.
+    return bool(file) and any(top in _installed_by(each) for each in home.glob("*.dist-info"))
 
 
 # %% ../../nbs/api/runtime/code.ipynb #6fed9dae
