@@ -373,15 +373,12 @@ def test_the_sts_benchmark_is_read_whole(real_data):
 
 
 def test_the_anchor_holds_the_query_encoder_and_an_older_file_has_none(tmp_path):
-    news = hn.load_dataset("news_sample")
-    texts, classes, likeness = list(news.items[::4]), news.classes[::4], {}
-    for anchor in (10, 0):
-        fitted = hn.RetrievalClassifier(encoder=TINY, cache=False, anchor=anchor, **MODELS["paper"]).fit(texts, classes)
-        likeness[anchor] = fitted.model_.similarity(texts, texts).mean()
-    assert 1 - likeness[10] < (1 - likeness[0]) / 2
+    anchored, fitted = (new("paper", **changes).fit(TEXTS, LABELS) for changes in ({}, {"anchor": 0}))
+    held, free = (1 - each.model_.similarity(TEXTS, TEXTS).mean() for each in (anchored, fitted))
+    assert held < free / 2
     del fitted._fitted_with["anchor"]  # as format 3 wrote it
     fitted.save(tmp_path)
     assert hn.RetrievalClassifier.load(tmp_path).anchor == 0
-    for changes, cause in [({"anchor": 1}, "anchor has no use"), ({"anchor": -1, "reader": TINY}, "anchor must be")]:
+    for changes, cause in [({"anchor": 2}, "anchor has no use"), ({"anchor": -1, "reader": TINY}, "anchor must be")]:
         with pytest.raises(ValueError, match=cause):
-            hn.RetrievalClassifier(**changes).fit(texts, classes)
+            hn.RetrievalClassifier(**changes).fit(TEXTS, LABELS)

@@ -96,7 +96,7 @@ def embed(
     layers : True, list of str or dict, optional
         Join the outputs of these layers, which gives more plausible neighbours than the last alone. Each gets length
         1, or its weight in the dict. Names are those of `named_modules()`, and "output". True takes the layers that
-        suit ResNet18, TextCNN or a Hugging Face model.
+        suit ResNet18, TextCNN or a Hugging Face text model.
     batch_size : int, optional
         By default the fastest that is known for the encoder.
     device : str, optional

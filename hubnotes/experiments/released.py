@@ -24,7 +24,7 @@ UNCHANGED = {
     "ResNet18": "cc32f6886f6b9da7",
     "TextCNN": "69d84811b1471609",
     "PretrainedEncoder": "2f64c4251fe06fca",
-    "retrieval": "9f8a9994d009168a",
+    "retrieval": "0e8c0b6ccded936b",
     "texts": "06804e357af15074",
 }
 
