@@ -73,7 +73,7 @@ def test_the_papers_marginal_equals_a_dense_computation(paper):
                 scores = model.reader.head(model.reader.model(**tokens).last_hidden_state[0, 0])
             total += weight * softmax(scores.numpy())
     np.testing.assert_allclose(paper.predict_proba(NEW[:4]), expected, atol=1e-4)
-    np.testing.assert_allclose(_Marginal(model, NEW)(torch.arange(4)).exp().detach(), expected, atol=1e-4)
+    np.testing.assert_allclose(_Marginal(model, NEW)(torch.arange(4))[:, :-1].exp().detach(), expected, atol=1e-4)
 
 
 def test_training_moves_the_query_encoder_and_never_the_documents(paper):

@@ -169,7 +169,7 @@ def _entry(run: Run, settings: Settings, code: list[str]) -> Entry:
     recipe: dict[str, Any] = {"data": run.dataset.fingerprint, **_described(run), **models}
     texts = code_hash([(part.rows, part.classes) for part in (run.pool, run.test)])
     entry = Entry(settings.store_folder, recipe | {"code": code[0], "texts": texts})
-    as_released = run.model == "paper" and not recipe.pop("anchor")  # the default has changed since
+    as_released = run.model == "paper" and not recipe.pop("anchor", 0)  # the default has changed since
     return stored_or_released(entry, code, recipe) if as_released else entry
 
 
