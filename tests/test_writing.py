@@ -89,7 +89,7 @@ def test_an_install_with_nowhere_to_write_still_searches(installed):
     script = """
 import numpy as np, hubnotes as hn, hubnotes.search.exact
 hubnotes.search.exact.ExactSearch._kernels_loaded = True
-print(hn.knn(np.arange(3000.0)[:, None] ** 2, [[10.0]] * 99, k=2, metric="euclidean").indices[0])
+print(hn.knn(np.arange(3000.0)[:, None] ** 2, [[10.0]] * 999, k=2, metric="euclidean").indices[0])
 print(len(hubnotes.search.lists.start.signatures), hubnotes.search.lists.start.stats.cache_path)
 """
     assert run(script, HOME=str(folder / "__pycache__")) == "[3 2]\n1 None\n"
