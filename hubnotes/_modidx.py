@@ -2388,6 +2388,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'hubnotes.search.score.Rows.of': ('api/search/score.html#rows.of', 'hubnotes/search/score.py'),
                                        'hubnotes.search.score.Rows.sample': ( 'api/search/score.html#rows.sample',
                                                                               'hubnotes/search/score.py'),
+                                       'hubnotes.search.score.Rows.spread': ( 'api/search/score.html#rows.spread',
+                                                                              'hubnotes/search/score.py'),
                                        'hubnotes.search.score.Rows.stored_like': ( 'api/search/score.html#rows.stored_like',
                                                                                    'hubnotes/search/score.py'),
                                        'hubnotes.search.score.Rows.subset': ( 'api/search/score.html#rows.subset',

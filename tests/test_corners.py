@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -102,3 +103,12 @@ def test_a_huge_audit_samples_says_so_and_moves_the_gallery_in_parts(monkeypatch
     assert report.estimates.loc["skewness", "low"] < whole.hubness.skewness < report.estimates.loc["skewness", "high"]
     for fix in list(whole.tried)[-2:]:
         assert (report.tried[fix].indices == whole.tried[fix].indices).all(), fix
+
+
+def test_a_chain_of_transforms_is_skipped_where_its_copy_would_not_fit(monkeypatch):
+    rows = surface(600)
+    monkeypatch.setattr(trial, "_MOVED_AT_ONCE", rows.size // 4)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=rows.nbytes))
+    report = hn.audit(rows, reductions=[hn.Centering(), ["centering", "whitening"]])
+    assert "cosine + centering" in map(str, report.tried)
+    assert ["too little free memory" in reason for reason in report.skipped.values()] == [True]

@@ -129,7 +129,8 @@ class Trial:
         return best.items
 
     def _lists(self, space: Space, reduction: Any, asked: Array) -> Array:
-        only_moves = {isinstance(step, RowTransform) for step in as_steps(reduction)} == {True}
+        steps = as_steps(reduction)
+        only_moves = len(steps) == 1 and isinstance(steps[0], RowTransform)  # a chain is fitted on a whole moved copy
         if space.gallery.size > 2 * _MOVED_AT_ONCE and only_moves and not is_sparse(space.gallery):
             return self._search_moved_in_parts(space, reduction, asked)
         check_room(reduction, space.gallery)

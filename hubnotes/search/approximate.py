@@ -33,7 +33,7 @@ _FARTHEST = 1e9  # keeps an outlier's squares inside float32
 class _Cells:
     def __init__(self, gallery: Rows, score: Score, typical_score: float) -> None:
         (count, dim), self.centre = gallery.vectors.shape, gallery.centre()
-        self.unit = float(np.sqrt(np.median(squared_norms(gallery.sample() - self.centre)))) or 1.0
+        self.unit = gallery.spread(self.centre)
         penalty = (score.offset - typical_score) / score.scale * (1 if score.metric == "euclidean" else 2)
         penalty -= squared_norms(gallery.vectors) if score.metric == "dot" else 0
         height = np.sqrt(penalty - penalty.min())

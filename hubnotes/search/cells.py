@@ -59,7 +59,7 @@ class Visits:
 
 
 # %% ../../nbs/api/search/cells.ipynb #2d9d78c2
-_MOST_CENTRES = 32
+_MOST_CENTRES, _NUMBERS_A_TASK = 32, 2**18
 _COVERED = 1 / 16  # of the largest squared distance
 
 
@@ -79,7 +79,7 @@ class CellSearch:
     def _nearest(self, rows: Rows) -> Array:
         directions = self.centres - self.centres[0]
         halfway = np.vecdot(directions, self.centres + self.centres[0]) / 2
-        parts = slices(len(rows), max(1, _NUMBERS_AT_ONCE // (16 * directions.shape[1])))
+        parts = slices(len(rows), max(1, _NUMBERS_A_TASK // directions.shape[1]))
         return np.concatenate(map_threads(lambda part: (rows.dense(part) @ directions.T - halfway).argmax(1), parts))
 
     def search(self, queries: Rows, ks: Sequence[int], own: Array) -> list[Best]:

@@ -22,7 +22,7 @@ from hubnotes.search.rough import (
     lay_out_queries,
 )
 
-from ..data.checks import METRICS, Array, Metric, squared_norms
+from ..data.checks import METRICS, Array, Metric
 from ..runtime.work import even_slices, map_threads, parts_needed, progress_bar, slices, thread_count
 from .cells import groups_of
 from .compiling import use_whole_registers
@@ -53,7 +53,7 @@ def _cells(rows: Rows) -> tuple[Codes, Array]:
     from scipy.sparse import csr_array
 
     centre, n_cells = rows.centre(), round(len(rows) ** 0.5)
-    unit = float(np.sqrt(np.median(squared_norms(rows.sample() - centre)))) or 1.0
+    unit = rows.spread(centre)
     sample = np.random.default_rng(0).permutation(len(rows))[: _SAMPLES_PER_CELL * n_cells].astype(np.int32)
     coded, sampled = codes_of(rows, centre, unit), rows.dense(sample)
     centres = codes_of(Rows.of(sampled[:n_cells], "euclidean", "centres"), centre, unit)

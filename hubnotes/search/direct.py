@@ -108,10 +108,10 @@ def map_base_rows(
     """
     centre = _centre_for_products(others, metric)
     columns, squares = _tile(others, slice(None), centre)
-    rough = rough and not is_sparse(others.vectors)
-    if rough := rough and squares.max() < _FLOAT32_HIGH and np.median(squares) > _FLOAT32_LOW:
-        columns, squares = columns.astype(np.float32), squares.astype(np.float32)
-    dtype = np.float32 if rough else np.float64
+    fits = not is_sparse(others.vectors) and squares.max() < _FLOAT32_HIGH and np.median(squares) > _FLOAT32_LOW
+    dtype = np.float32 if rough and fits else np.float64
+    if dtype == np.float32:
+        columns, squares = columns.astype(dtype), squares.astype(dtype)
 
     def visit(rows: slice) -> Result:
         block = _centred(points.stored_like(others, rows), centre)

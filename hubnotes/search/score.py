@@ -139,6 +139,10 @@ class Rows:
             )
         )
 
+    def spread(self, centre: Array) -> float:
+        """A typical row's distance from `centre`, or 1 if that is zero."""
+        return float(np.sqrt(np.median(squared_norms(self.sample() - centre)))) or 1.0
+
     def centre(self) -> Array:
         """A point amid the rows: the mean of a sample, without its outliers."""
         sample = self.sample()
