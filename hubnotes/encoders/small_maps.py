@@ -90,7 +90,7 @@ class SmallMapConv(nn.Module):
     def forward(self, maps: Tensor) -> Tensor:
         height, width = self.output_size
         if self.form is None:
-            result: Tensor = _TapProducts.apply(maps, self.taps, self.links, height * width)
+            result: Tensor = _TapProducts.apply(maps, self.taps.to(maps.dtype), self.links, height * width)
             return result
         from_input, from_taps, to_output = self.form
         terms = (from_input @ maps.flatten(1)).view(-1, *maps.shape[1:])

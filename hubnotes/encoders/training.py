@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.checks import Array, as_labels, check_count, check_positive, name_of
-from ..runtime.devices import on_device, seeded
+from ..runtime.devices import mixed_precision, on_device, seeded
 from ..runtime.work import progress_bar
 from .base import Inputs, Recipe, as_encoder
 from .losses import Loss, as_loss
@@ -76,6 +76,7 @@ def _optimise(
     recipe: Recipe,
     epochs: int,
     seed: int,
+    bfloat16: bool,
     after_epoch: Callable[[int], None],
     progress: bool,
 ) -> list[float]:
@@ -90,7 +91,9 @@ def _optimise(
     batches = (rows for _ in range(epochs) for rows in _shuffled_batches(inputs, recipe.batch_size, rng))
     with progress_bar(batches, label="training", total=epochs * per_epoch, show=progress) as bar:
         for step, rows in enumerate(bar):
-            vectors = model(inputs.batch(rows).to(device))
+            with mixed_precision(device, bfloat16):
+                vectors = model(inputs.batch(rows).to(device))
+            vectors = vectors.float() if bfloat16 else vectors
             loss = criterion(nn.functional.dropout(vectors, recipe.head_dropout), classes[rows])
             if loss is not None:
                 if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
@@ -180,6 +183,7 @@ def train(
     on_epoch: Callable[[int, Module], Any] | None = None,
     seed: int = 0,
     device: str | None = None,
+    bfloat16: bool = False,
     progress: bool = True,
 ) -> Module:
     """Fine-tune `encoder` in place and return it. If training fails or is interrupted, it keeps its earlier weights.
@@ -211,6 +215,9 @@ def train(
         Decides the batches, the dropout and any new head.
     device : str, optional
         "cpu", "cuda" or "cuda:N". By default CUDA, if it works.
+    bfloat16 : bool, default False
+        Whether the encoder may multiply in bfloat16 on a device that is made for it, which is faster. The weights and
+        the loss stay in float32.
     progress : bool, default True
         Whether long work shows a progress bar.
     """
@@ -249,6 +256,7 @@ def train(
                 recipe=recipe,
                 epochs=epochs,
                 seed=seed,
+                bfloat16=bfloat16,
                 after_epoch=after_epoch,
                 progress=progress,
             )

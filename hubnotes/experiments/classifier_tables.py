@@ -18,13 +18,18 @@ _PAPER_NUMERALS = {ALONE: " (i)", "0": " (ii)", "3": " (iii)"}
 _SOURCES = {ALONE: "alone", "0": "labelled texts", "all": "whole corpus"}
 
 
+def _is_anchored(results: pd.DataFrame) -> pd.Series:
+    return results.get("anchor", pd.Series(0, results.index)) > 0
+
+
 def conditions(results: pd.DataFrame) -> list[str]:
     """A name for each row's model and what it retrieves from."""
-    return [
-        (f"paper's model{_PAPER_NUMERALS.get(size, '')}" if model == "paper" else model)
-        + f": {_SOURCES.get(size, f'corpus x {size}')}"
-        for model, size in zip(results["model"], results["size"].astype(str), strict=True)
-    ]
+    names = []
+    for model, size, anchored in zip(results["model"], results["size"].astype(str), _is_anchored(results), strict=True):
+        variant = ", anchored" if anchored else _PAPER_NUMERALS.get(size, "")
+        name = f"paper's model{variant}" if model == "paper" else model
+        names.append(f"{name}: {_SOURCES.get(size, f'corpus x {size}')}")
+    return names
 
 
 def _percent(values: pd.Series, sign: str = "") -> str:
@@ -51,7 +56,7 @@ def accuracy_table(results: pd.DataFrame) -> pd.DataFrame:
     rows = results.assign(
         condition=conditions(results),
         gain=(results["accuracy"] - alone).where(results["size"] != ALONE),
-        paper=results["size"].map(RETRIEVAL_TABLE).where(in_paper).fillna(""),
+        paper=results["size"].map(RETRIEVAL_TABLE).where(in_paper & ~_is_anchored(results)).fillna(""),
     )
     table = (
         rows.sort_values("model", ascending=False, kind="stable")

@@ -80,6 +80,7 @@ def _parameters(settings: Settings, dataset: Dataset, model: str, reduction: str
         "anchor": settings.anchor,
         "max_tokens": settings.pair_tokens,
         "epochs": setting_for(settings.epochs, dataset) or Settings.epochs,
+        **({"bfloat16": True} if settings.bfloat16 else {}),
     }
 
 
@@ -124,10 +125,14 @@ def runs(
     *,
     default: Iterable[Any] = (),
     paper: Iterable[Any] = (),
+    anchored: Iterable[Any] = (),
     merged: bool = False,
     reduction: str | None = "csls",
 ) -> list[Run]:
-    """Every seed and number of labels, for the sizes listed under each model."""
+    """Every seed and number of labels, for the sizes listed under each model.
+
+    `anchored` is the paper's model with the classifier's default anchor.
+    """
     found = []
     for source, dataset in zip(settings.datasets, load_datasets(settings), strict=True):
         pool, test = pool_and_test(dataset, public=source == dataset.name)
@@ -136,12 +141,17 @@ def runs(
             raise ValueError(
                 f"labelled is {max(counts):,}, but {dataset.name} has only {len(pool):,} texts to learn from."
             )
+        papers: list[tuple[Any, dict[str, float]]] = [(size, {}) for size in paper]
+        if (anchor := RetrievalClassifier().anchor) != settings.anchor:
+            papers += [(size, {"anchor": anchor}) for size in anchored]
         conditions: list[tuple[Any, int, Any]] = [
-            *product(["default"], setting_for(settings.seeds, dataset) or Settings.seeds, default),
-            *product(["paper"], setting_for(settings.paper_seeds, dataset) or (), paper),
+            *product(
+                ["default"], setting_for(settings.seeds, dataset) or Settings.seeds, [(size, {}) for size in default]
+            ),
+            *product(["paper"], setting_for(settings.paper_seeds, dataset) or (), papers),
         ]
-        for n_labelled, (model, seed, size) in product(counts, conditions):
-            parameters = _parameters(settings, dataset, model, reduction) | {"random_state": seed}
+        for n_labelled, (model, seed, (size, changed)) in product(counts, conditions):
+            parameters = _parameters(settings, dataset, model, reduction) | changed | {"random_state": seed}
             parameters |= ({"n_documents": 0} if size == ALONE else {}) | {"device": settings.run_device}
             texts = with_classes(pool, test, merged, seed)
             found.append(Run(dataset, *texts, model, parameters, n_labelled, size, seed, merged))

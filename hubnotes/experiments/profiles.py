@@ -23,6 +23,7 @@ from ..data.dataset import Dataset
 from ..data.download import data_home, shipped
 from ..data.own import load_dataset
 from ..data.public import PUBLIC_DATASETS
+from ..encoders.losses import LOSSES
 from ..runtime.cluster import map_cluster
 from ..runtime.files import check_output
 from .axes import named_losses, named_metrics, named_reductions
@@ -41,6 +42,10 @@ __all__ = [
 # %% ../../nbs/api/experiments/profiles.ipynb #a970667a
 PROFILES = ("quick", "cpu", "paper")
 _COUNT_LISTS = ("seeds", "paper_seeds", "labelled")  # lists of whole numbers, which may differ by data set
+
+
+def _leaves(value: Any) -> list[Any]:
+    return [leaf for each in value.values() for leaf in _leaves(each)] if isinstance(value, dict) else [value]
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,7 @@ class Settings:
     sts: bool = True  # whether to score the STS Benchmark, which is downloaded
     show: tuple[str, ...] | None = None  # the data sets whose pictures and texts may be shown; None for all
     device: str | None = None
+    bfloat16: bool = False  # whether a training may multiply in it, on a device that is made for that
     scheduler: Any = None  # a Dask address or client
     store: str | None = None  # the folder of finished trainings
     out: str = "runs"  # the folder for results.csv
@@ -93,13 +99,11 @@ class Settings:
                 raise ValueError(f"{name} is empty. Give at least one.")
         named_losses(self.losses), named_metrics(self.metrics), named_reductions(self.reductions)
         for name in _COUNT_LISTS:
-            value = getattr(self, name)
-            for numbers in value.values() if isinstance(value, dict) else [value]:
+            for numbers in _leaves(getattr(self, name)):
                 for number in numbers:
                     check_count(number, f"Each of {name}", minimum=2 if name == "labelled" else 0)
         for name in ("epochs", "batch_size", "learning_rate", "margin"):
-            value = getattr(self, name)
-            for each in value.values() if isinstance(value, dict) else [value]:
+            for each in _leaves(getattr(self, name)):
                 if each is not None:
                     (check_count if name in ("epochs", "batch_size") else check_positive)(each, name)
         for size in (*self.sizes, *self.paper_sizes):
@@ -109,7 +113,7 @@ class Settings:
             check_count(getattr(self, name), name)
         check_positive(self.gallery_share, "gallery_share", at_most=1)
         check_choice(self.rated, "model to rate", ("default", "paper"))
-        for name in ("merge", "sts"):
+        for name in ("merge", "sts", "bfloat16"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be true or false, but is {getattr(self, name)!r}.")
 
@@ -203,17 +207,24 @@ def load_datasets(settings: Settings) -> list[Dataset]:
     if len({dataset.name for dataset in datasets}) < len(datasets):
         raise ValueError(f"Two data sets share a name: {[dataset.name for dataset in datasets]}. Rename one.")
     keys = [*(dataset.name for dataset in datasets), *PUBLIC_DATASETS, "images", "texts", "features", "other"]
+    losses = [*LOSSES, *named_losses(settings.losses), *METRICS, "other"]
     for name, value in vars(settings).items():
-        for key in value if isinstance(value, dict) and name not in _AXES else ():
+        for key, inner in value.items() if isinstance(value, dict) and name not in _AXES else ():
             check_choice(key, f"data set in {name}", keys)
+            for loss in inner if isinstance(inner, dict) else ():
+                check_choice(loss, f"loss or metric in {name}", losses)
     return datasets
 
 
-def setting_for(value: Any, dataset: Dataset) -> Any:
-    """A setting's value for this data set."""
+def _first_of(value: Any, *keys: str | None) -> Any:
     if not isinstance(value, dict):
         return value
-    return next((value[key] for key in (dataset.name, dataset.kind, "other") if key in value), None)
+    return next((value[key] for key in (*keys, "other") if key in value), None)
+
+
+def setting_for(value: Any, dataset: Dataset, loss: str | None = None, metric: str | None = None) -> Any:
+    """A setting's value for this data set and, within it, for this loss and the metric that it trains under."""
+    return _first_of(_first_of(value, dataset.name, dataset.kind), metric, loss)
 
 
 # %% ../../nbs/api/experiments/profiles.ipynb #f1a0f9dc

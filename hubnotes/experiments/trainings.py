@@ -147,7 +147,7 @@ def _spaces(settings: Settings, dataset: Dataset) -> Iterator[tuple[str, Any, di
             trained_under = {each: metric if metric in METRICS else "cosine" for each, metric in metrics.items()}
             for metric in dict.fromkeys(trained_under.values()):
                 searched = {each: metrics[each] for each in metrics if trained_under[each] == metric}
-                yield name, as_loss(loss, metric, setting_for(settings.margin, dataset)), searched
+                yield name, as_loss(loss, metric, setting_for(settings.margin, dataset, name, metric)), searched
         elif loss != FROZEN:
             yield name, as_loss(loss), metrics
         elif dataset.kind == "texts":
@@ -168,13 +168,13 @@ class _Space:
     def job(self, settings: Settings, gallery: Dataset, seed: int) -> _Job:
         frozen, dataset = self.loss is None, self.dataset
         encoder = frozen_encoder(settings) if frozen else build_encoder(dataset, settings, seed)
-        recipe = filled_recipe(
-            encoder, *(setting_for(each, dataset) for each in (settings.batch_size, settings.learning_rate))
-        )
+        chosen = partial(setting_for, dataset=dataset, loss=self.name, metric=getattr(self.loss, "metric", None))
+        recipe = filled_recipe(encoder, chosen(settings.batch_size), chosen(settings.learning_rate))
         options = {"loss": copy.deepcopy(self.loss), "seed": seed, "device": settings.run_device}
         if not frozen:
-            epochs = setting_for(settings.epochs, dataset) or Settings.epochs
+            epochs = chosen(settings.epochs) or Settings.epochs
             options |= {"epochs": epochs, "batch_size": recipe.batch_size, "learning_rate": recipe.learning_rate}
+            options |= {"bfloat16": True} if settings.bfloat16 else {}
         return _Job(self.learn, dataset, gallery, encoder, options, f"{dataset.name}, {self.name}, seed {seed}")
 
 
@@ -232,6 +232,7 @@ def _prepared(
                 "margin": getattr(space.loss, "margin", None),
                 "gallery_share": 1.0,
                 "device": chosen["device"],
+                "bfloat16": chosen.get("bfloat16", False),
                 "profile": settings.profile,
             }
             entries, new_job = _entries(space, job, settings, split_code), partial(space.job, settings, gallery, seed)

@@ -5,9 +5,10 @@
 # %% ../../nbs/api/retrieval/classifier.ipynb #f01c3760
 from __future__ import annotations
 
+import copy
 import unicodedata
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -130,6 +131,8 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         "cpu", "cuda" or "cuda:N". By default CUDA, if it works.
     int8 : bool, default True
         Whether the default model may embed in int8 on a processor, which is nearly twice as fast and about as accurate.
+    bfloat16 : bool, default False
+        With a `reader`: whether it may multiply in bfloat16 on a device that is made for it, which is faster.
     cache : bool, default True
         Whether the corpus's vectors are kept on disk.
     progress : bool, default True
@@ -160,11 +163,12 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         random_state: int = 0,
         device: str | None = None,
         int8: bool = True,
+        bfloat16: bool = False,
         cache: bool = True,
         progress: bool = True,
     ) -> None:
         self.encoder, self.reader, self.n_documents = encoder, reader, n_documents
-        self.max_tokens, self.reduction, self.int8 = max_tokens, reduction, int8
+        self.max_tokens, self.reduction, self.int8, self.bfloat16 = max_tokens, reduction, int8, bfloat16
         self.epochs, self.learning_rate, self.batch_size, self.anchor = epochs, learning_rate, batch_size, anchor
         self.random_state, self.device, self.cache, self.progress = random_state, device, cache, progress
 
@@ -177,7 +181,9 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         settings = {name: getattr(self, name) for name in ("max_tokens", "device", "cache", "progress")}
         return TextVectors(encoder, **settings, **conventions)
 
-    def fit(self, texts: Any, labels: Any, *, corpus: Any = None) -> Self:
+    def fit(
+        self, texts: Any, labels: Any, *, corpus: Any = None, on_epoch: Callable[[int, Self], Any] | None = None
+    ) -> Self:
         """Learn from labelled texts.
 
         Parameters
@@ -188,6 +194,9 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             Their classes, as texts or numbers. Several for one text come as a list, or as "a;b".
         corpus : list of str, optional
             Unlabelled texts to retrieve from. Empty ones are left out, with a warning.
+        on_epoch : function, optional
+            With a `reader`: called as `on_epoch(epoch, classifier)` after each epoch, counted from 1, with a copy of
+            the classifier as it is then.
         """
         texts, unlabelled = as_texts(texts, "texts"), _as_corpus(corpus, "corpus")
         names, given = _as_classes(labels, len(texts))
@@ -201,6 +210,8 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             minimum=0,
         )
         _refuse_unused_settings(self)
+        if on_epoch and not self.reader:
+            raise ValueError("on_epoch has no use for this model, which has no epochs. Leave it out, or pass a reader.")
         anchor = 0 if self.anchor == 0 else check_positive(self.anchor, "anchor")
         if self.reduction is not None:
             check_choice(self.reduction, "reduction", REDUCTIONS)
@@ -211,20 +222,24 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             vectors_of.use_int8_where_safe(texts)
         documents = Corpus.of(texts + unlabelled if k else texts, vectors_of)
         model = new_model(self, vectors_of, documents, len(names), min(k, len(documents) - 1))
-        checked = None
+
+        def filled(classifier: Self, model: KernelModel | PairModel, checked: Labels | None = None) -> Self:
+            classifier.classes_, classifier.n_labelled_, classifier.model_ = names, len(texts), model
+            classifier.vectors_of_, classifier.given_, classifier._labels = vectors_of, given, checked
+            classifier.several_, classifier._fitted_with = several, self.get_params() | {"encoder": encoder}
+            return classifier
+
         if isinstance(model, KernelModel):
             held_out, shortfall = model.fit(
                 [texts[each] for each in owners], classes, seed=seed, several=several, progress=self.progress
             )
             first = np.unique(owners, return_index=True)[1]
             checked = Labels(documents.copies_of(texts), given, held_out[first].astype(np.float32), np.array(shortfall))
-        else:
-            settings = {"epochs": self.epochs, "learning_rate": self.learning_rate, "batch_size": self.batch_size}
-            model.fit(texts, classes, anchor=anchor, seed=seed, progress=self.progress, **settings)
-        self.classes_, self.n_labelled_, self.model_, self.vectors_of_ = names, len(texts), model, vectors_of
-        self.given_, self._labels, self.several_ = given, checked, several
-        self._fitted_with = self.get_params() | {"encoder": encoder}
-        return self
+            return filled(self, model, checked)
+        settings = {"epochs": self.epochs, "learning_rate": self.learning_rate, "batch_size": self.batch_size}
+        watch = on_epoch and (lambda epoch, so_far: on_epoch(epoch, filled(copy.copy(self), so_far)))
+        model.fit(texts, classes, anchor=anchor, seed=seed, on_epoch=watch, progress=self.progress, **settings)
+        return filled(self, model)
 
     def add_documents(self, texts: Any) -> Self:
         """Add texts to retrieve from, with no retraining.
@@ -420,13 +435,14 @@ def new_model(
         k=k,
         max_tokens=classifier.max_tokens,
         seed=classifier.random_state,
+        bfloat16=classifier.bfloat16,
     )
 
 
 def _refuse_unused_settings(classifier: RetrievalClassifier) -> None:
     if classifier.reader and classifier.encoder and len(encoder_names(classifier.encoder)) > 1:
         raise ValueError("The paper's model trains one encoder. Name only one, or leave out reader.")
-    unused = ("reduction",) if classifier.reader else ("epochs", "learning_rate", "batch_size", "anchor")
+    unused = ("reduction",) if classifier.reader else ("epochs", "learning_rate", "batch_size", "anchor", "bfloat16")
     for name in unused:
         if getattr(classifier, name) not in (None, getattr(RetrievalClassifier(), name)):
             remedy = "leave out reader" if classifier.reader else "pass a reader to train the paper's model"

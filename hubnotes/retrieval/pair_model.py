@@ -14,14 +14,14 @@ import faiss
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedModel
 
 from ..data.checks import Array, check_count
 from ..encoders.base import Encoder, Inputs, Recipe
 from ..encoders.embedding import embed
 from ..encoders.loading import load_model, loading_bars, longest_input
 from ..encoders.training import train
-from ..runtime.devices import pick_device, seeded
+from ..runtime.devices import mixed_precision, pick_device, seeded
 from ..runtime.work import slices
 from .evidence import NO_DOCUMENT, TEMPERATURE, Corpus, Evidence
 from .vectors import TextVectors
@@ -57,9 +57,11 @@ class PairReader(nn.Module):
             return_tensors="pt",
         )
 
-    def forward(self, texts: list[str], documents: list[str] | None) -> Tensor:
-        states = self.model(**self.tokens(texts, documents).to(self.head.weight.device)).last_hidden_state
-        scores: Tensor = self.head(states[:, 0])
+    def forward(self, texts: list[str], documents: list[str] | None, bfloat16: bool = False) -> Tensor:
+        device = self.head.weight.device
+        with mixed_precision(device, bfloat16):
+            states = self.model(**self.tokens(texts, documents).to(device)).last_hidden_state
+        scores: Tensor = self.head(states[:, 0].float())
         return scores.log_softmax(dim=1)
 
 
@@ -124,14 +126,19 @@ class PairModel(Encoder):
         k: int,
         max_tokens: int | None,
         seed: int,
+        bfloat16: bool = False,
     ) -> None:
         super().__init__()
-        self.vectors_of, self.k = vectors_of, k
+        self.vectors_of, self.k, self.mixed = vectors_of, k, bfloat16
         self.query_encoder = copy.deepcopy(vectors_of.encoder).requires_grad_(True) if k else None
         with seeded(seed), loading_bars(shown=vectors_of.progress):
             self.reader = PairReader(reader, n_classes, max_tokens)
         self.use(corpus)
         self.to(pick_device(vectors_of.device)).eval()
+        if bfloat16 and self.target.type == "cpu":  # there, torch's fused attention trains in float32 only
+            for part in self.modules():
+                if isinstance(part, PreTrainedModel):
+                    part.set_attn_implementation("eager")
 
     @property
     def target(self) -> torch.device:
@@ -147,10 +154,10 @@ class PairModel(Encoder):
     def query_vectors(self, texts: Sequence[str]) -> Tensor:
         """The trained query encoder's unit vectors."""
         assert self.query_encoder is not None
-        vectors: Tensor = self.query_encoder(
-            self.query_encoder.prepare(texts).batch(np.arange(len(texts))).to(self.target)
-        )
-        return vectors
+        tokens = self.query_encoder.prepare(texts).batch(np.arange(len(texts)))
+        with mixed_precision(self.target, self.mixed):
+            vectors: Tensor = self.query_encoder(tokens.to(self.target))
+        return vectors.float()
 
     def _search(self, texts: Sequence[str], queries: Tensor, k: int) -> tuple[Array, Array]:
         similarities, found = self.index.search(queries.detach().nan_to_num().cpu().numpy(), k + 1)
@@ -173,15 +180,18 @@ class PairModel(Encoder):
         """The documents (retrieved, unless given), their similarities, and log p(y | x, z)."""
         if not self.k:
             nothing = np.full((len(texts), 1), NO_DOCUMENT)
-            return nothing, torch.zeros(nothing.shape, device=self.target), self.reader(texts, None)[:, None]
+            return (
+                nothing,
+                torch.zeros(nothing.shape, device=self.target),
+                self.reader(texts, None, self.mixed)[:, None],
+            )
         queries = self.query_vectors(texts) if queries is None else queries
         documents = self._search(texts, queries, self.k)[0] if documents is None else documents
         similarities = torch.einsum(
             "nd,nkd->nk", queries, torch.from_numpy(self.corpus.vectors[documents]).to(self.target)
         )
-        read = self.reader(
-            [text for text in texts for _ in range(self.k)], [self.corpus.texts[row] for row in documents.ravel()]
-        )
+        paired = [text for text in texts for _ in range(self.k)]
+        read = self.reader(paired, [self.corpus.texts[row] for row in documents.ravel()], self.mixed)
         return documents, similarities, read.unflatten(0, documents.shape)
 
     def prepare(self, items: Any) -> Inputs:

@@ -24,7 +24,7 @@ from .vectors import TextVectors, encoder_names
 __all__ = ["CLASSIFIER_FILE", "Loaded", "load_classifier", "save_classifier"]
 
 # %% ../../nbs/api/retrieval/storage.ipynb #203b9fdf
-_FORMAT, _VERSION = "hubnotes classifier", 4
+_FORMAT, _VERSION = "hubnotes classifier", 5
 CLASSIFIER_FILE = "classifier.npz"
 _PROBE = "A sentence that shows whether the encoder is still the same."
 

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -16,7 +17,7 @@ from ..data.checks import check_device
 from .work import Result
 
 # %% auto #0
-__all__ = ["on_device", "one_thread_each", "pick_device", "seeded"]
+__all__ = ["mixed_precision", "on_device", "one_thread_each", "pick_device", "seeded"]
 
 
 # %% ../../nbs/api/runtime/devices.ipynb #73a65530
@@ -53,6 +54,16 @@ def on_device(work: Callable[[torch.device], Result], device: str | None) -> Res
             raise
         warnings.warn(f"The work on the GPU failed, so the processor takes over: {error}", stacklevel=2)
     return work(torch.device("cpu"))
+
+
+# %% ../../nbs/api/runtime/devices.ipynb #ea9c4ffb
+def mixed_precision(device: torch.device, allowed: bool) -> AbstractContextManager[Any]:
+    """A block in which torch multiplies in bfloat16, if that is `allowed` and `device` has instructions for it."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = any(has for name, has in torch.cpu.get_capabilities().items() if name.endswith("bf16"))
+    return torch.autocast(device.type, torch.bfloat16) if allowed and native else nullcontext()
 
 
 # %% ../../nbs/api/runtime/devices.ipynb #f780db2d
