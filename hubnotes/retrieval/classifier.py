@@ -122,7 +122,7 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         With a `reader`; by default 2e-5.
     batch_size : int, optional
         With a `reader`; by default 16.
-    anchor : float, default 1
+    anchor : float, default 0.3
         With a `reader`: how firmly the trained query encoder is held to the retriever's own vectors, which keeps the
         evidence from becoming hubs. 0 gives the paper's loss.
     random_state : int, default 0
@@ -159,7 +159,7 @@ class RetrievalClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         epochs: int = 4,
         learning_rate: float | None = None,
         batch_size: int | None = None,
-        anchor: float = 1,
+        anchor: float = 0.3,
         random_state: int = 0,
         device: str | None = None,
         int8: bool = True,
