@@ -42,8 +42,8 @@ RECORD_hubs := $(SHOW)
 RECORD_evidence := $(SHOW) -p datasets "[ag_news, news_sample]"
 RECORD_hub_anatomy := $(SHOW) -p datasets "[cifar10, mnist, fashion_mnist, 20newsgroups, news_sample]"
 
-record: record-hubs record-hub_anatomy record-small_gallery record-remedies record-explanations record-retrieval_fixes \
-	record-retrieval record-corpus_size record-few_labels record-evidence record-trust  ## Refresh the recorded results (hours)
+record: record-hubs record-hub_anatomy record-small_gallery record-remedies record-explanations record-hub_growth \
+	record-retrieval_fixes record-retrieval record-corpus_size record-few_labels record-evidence record-trust  ## Refresh the recorded results (hours)
 
 record-%: .venv/installed
 	OMP_NUM_THREADS=1 HF_HUB_DISABLE_PROGRESS_BARS=1 $(BIN)/hubnotes run $* --profile cpu $(RECORD_$*) --out runs/recorded/$*

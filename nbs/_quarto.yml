@@ -48,6 +48,7 @@ website:
               - experiments/small_gallery.ipynb
               - experiments/remedies.ipynb
               - experiments/explanations.ipynb
+              - experiments/hub_growth.ipynb
           - section: The study of retrieval
             contents:
               - guides/findings_retrieval.ipynb

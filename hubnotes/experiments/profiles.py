@@ -71,6 +71,7 @@ class Settings:
     image_size: int = 224  # the longest side at which your own pictures are read
     layers: tuple[str, ...] | None = None  # that the experiment explanations joins
     gallery_share: float = 0.1  # for small_gallery
+    most_items: int = 10_000  # of a data set, for hub_growth
     labelled: Any = (1600,)  # how many texts keep their label
     default_encoder: Any = None  # of the default classifier; None for its own choice
     larger_encoder: Any = None  # that the experiment trust also tries
@@ -109,7 +110,7 @@ class Settings:
         for size in (*self.sizes, *self.paper_sizes):
             if size not in (0, "all"):
                 check_positive(size, "Each size other than 0 and all")
-        for name in ("image_size", "documents", "pair_tokens"):
+        for name in ("image_size", "most_items", "documents", "pair_tokens"):
             check_count(getattr(self, name), name)
         check_positive(self.gallery_share, "gallery_share", at_most=1)
         check_choice(self.rated, "model to rate", ("default", "paper"))
