@@ -5,10 +5,13 @@
 # %% ../../nbs/api/diagnosis/copies.ipynb #4597525d
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from ..data.checks import Array, squared_norms
-from ..runtime.work import map_threads, slices
+from ..hubs.space import sample_rows
+from ..runtime.work import map_threads, parts_needed, slices
 from ..search.score import Rows
 
 # %% auto #0
@@ -19,6 +22,7 @@ _NEAR = 0.15
 _HALVINGS = 12  # from the median down to one pair in about 10,000
 _RANKS_APART = 3  # near-copies score nearly the same, so they lie close in a list
 _NUMBERS_AT_ONCE = 2**16
+_PAIRS_FOR_LIMIT, _FIRST_LOOK = 50_000, 5  # the first look is at one coordinate in so many
 
 
 def _squares(rows: Rows, first: Array, second: Array) -> Array:
@@ -36,9 +40,15 @@ def _near_pairs(rows: Rows, lists: Array) -> tuple[Array, Array, float]:
     first, second = np.divmod(keys[keys // len(rows) != keys % len(rows)], len(rows))
     if not len(first):
         return first, second, 0.0
-    quartile, median = np.quantile(squares := _squares(rows, first, second), [0.25, 0.5])
+    some = sample_rows(len(first), _PAIRS_FOR_LIMIT)
+    quartile, median = np.quantile(_squares(rows, first[some], second[some]), [0.25, 0.5])
     limit = float(median * min(_NEAR, (quartile / median) ** _HALVINGS)) if median else 0.0
-    return first[squares <= limit], second[squares <= limit], limit
+    # Some of the coordinates never give a larger distance than all, and rule out most pairs.
+    for width in (parts_needed(rows.vectors.shape[1], _FIRST_LOOK), None):
+        if len(first):
+            near = _squares(replace(rows, vectors=rows.vectors[:, :width]), first, second) <= limit
+            first, second = first[near], second[near]
+    return first, second, limit
 
 
 # %% ../../nbs/api/diagnosis/copies.ipynb #2d7fefc2

@@ -57,7 +57,7 @@ def _too_slow(fixes: list[Candidate], trial: Trial) -> dict[Candidate, ValueErro
 
 
 def _try_fixes(
-    trial: Trial, metric: Metric, reductions: Any, *, known_pairs: bool
+    trial: Trial, metric: Metric, reductions: Any, *, known_pairs: bool, as_is: Neighbors | None
 ) -> tuple[dict[Candidate, Neighbors | ValueError], Tuned | None]:
     reductions = [reductions] if isinstance(reductions, str | Reduction) else list(reductions)
     scorable = trial.judge.counted[trial.judged]
@@ -67,7 +67,9 @@ def _try_fixes(
     query_bank = not trial.own_queries and len(trial.queries) >= SMALLEST_BANK
     fixes = candidate_fixes(metric, query_bank=query_bank, reductions=fixed)
     too_slow = _too_slow(fixes, trial) if set(map(str, reductions)) == set(BUILT_IN) else {}
-    outcomes, tuned = dict(trial.run([fix for fix in fixes if fix not in too_slow])) | too_slow, None
+    known = {} if as_is is None else {fixes[0]: as_is}
+    to_run = [fix for fix in fixes if fix not in too_slow and fix not in known]
+    outcomes, tuned = known | dict(trial.run(to_run)) | too_slow, None
     if to_tune:
         try:
             tuned = tune(trial, metric, known_pairs=known_pairs)
@@ -146,9 +148,9 @@ def diagnose(
     measured = hubness(neighbors, gallery.labels, asking.labels)
     share = hub_share(neighbors, n_all_queries=count, own_queries=queries is None)
 
-    outcomes, tuned = _try_fixes(trial, metric, reductions, known_pairs=fit_on_relevant)
-    if len(asked) == count and not backend.approximate:  # so that the lots for ties are the same
-        outcomes[Candidate(metric)] = Neighbors(neighbors.indices[trial.judged], n_gallery=len(gallery))
+    reusable = len(asked) == count and not backend.approximate  # which also keeps the lots for ties the same
+    as_is = Neighbors(neighbors.indices[trial.judged], n_gallery=len(gallery)) if reusable else None
+    outcomes, tuned = _try_fixes(trial, metric, reductions, known_pairs=fit_on_relevant, as_is=as_is)
     found = {fix: each for fix, each in outcomes.items() if isinstance(each, Neighbors)}
     has_hubs = len(measured.hubs) > 0 or share.low > MARKED
     return Diagnosis(

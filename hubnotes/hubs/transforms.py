@@ -137,7 +137,9 @@ class FNorm(RowTransform):
         return {"values": np.ascontiguousarray(values), "normal": ndtri(np.array(ranks) / (values.shape[1] + 1))}
 
     def move(self, state: State, rows: Array) -> Array:
-        columns = zip(rows.T, state["values"], state["normal"], strict=True)
-        normal = np.array([np.interp(column, values, scores) for column, values, scores in columns]).T
-        lengths = np.linalg.norm(normal, axis=1, keepdims=True)
-        return np.asarray(normal / np.where(lengths > 0, lengths, 1))
+        normal = np.ascontiguousarray(rows.T)
+        for column, values, scores in zip(normal, state["values"], state["normal"], strict=True):
+            order = np.argsort(column)  # np.interp starts each search where the last one ended
+            column[order] = np.interp(column[order], values, scores)
+        lengths = np.linalg.norm(normal, axis=0)
+        return np.asarray(normal / np.where(lengths > 0, lengths, 1)).T
