@@ -195,6 +195,8 @@ def test_the_experiments_run(name, files):
     assert main(["run", name, "-p", "seeds", "0", "-p", "default_encoder", TINY, *paper]) == 0
     results = pd.read_csv(f"runs/{name}/results.csv")
     assert results["accuracy"].between(0, 1).all() and len(results) >= 6
+    if name == "retrieval":
+        assert results.dropna(subset=["hub_share_0", "hub_share_1"])["anchor"].tolist() == [0, 0, 0.3]
     assert (files / f"runs/{name}/table.tex").exists() and (files / f"runs/{name}/{name}-figure-1.pdf").exists()
     assert "image/png" in (files / f"runs/{name}/{name}.ipynb").read_text(encoding="utf-8")
 

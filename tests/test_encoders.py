@@ -228,3 +228,15 @@ def test_images_in_any_layout_give_the_same_vectors():
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_bfloat16_trains_alike_and_only_on_a_processor_that_has_it(native, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    images, labels, vectors = PIXELS[:64].reshape(-1, 8, 8) / 16, DIGIT[:64] % 2, {}
+    for bfloat16 in (False, True):
+        encoder = hn.train(hn.ResNet18(pretrained=False), images, labels, epochs=1, bfloat16=bfloat16, device="cpu")
+        assert {weights.dtype for weights in encoder.parameters()} == {torch.float32}
+        vectors[bfloat16] = hn.embed(encoder, images, device="cpu")
+    error = np.linalg.norm(vectors[True] - vectors[False]) / np.linalg.norm(vectors[False])
+    assert 0 < error < 0.05 if native else error == 0

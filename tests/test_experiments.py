@@ -79,6 +79,7 @@ def test_every_change_gives_another_key(settings):
         {"batch_size": 16},
         {"learning_rate": 0.01},
         {"merge": False},
+        {"bfloat16": True},
         {"losses": ("triplet",)},
         {"losses": ("triplet",), "margin": 2},
         {"losses": ("triplet",), "metrics": ("euclidean",)},
@@ -90,6 +91,16 @@ def test_every_change_gives_another_key(settings):
         {"encoder": lambda: nn.Sequential(nn.Dropout(0.2), nn.Linear(64, 8))},
     ]
     assert len({key(replace(settings, **change)) for change in changes}) == len(changes)
+
+
+@pytest.mark.filterwarnings("ignore::hubnotes.CollapseWarning")
+def test_a_setting_may_differ_by_loss_and_metric(settings):
+    grid = replace(settings, losses=("cross_entropy", "triplet"), metrics=("cosine", "dot"))
+    epochs = {"features": {"dot": 1, "triplet": 2, "other": 3}}
+    results = run_grid(replace(grid, epochs=epochs, margin={"pixels": {"cosine": 0.1}}))[0]
+    assert results["epochs"].tolist() == [3, 3, 2, 1] and results["margin"].tolist()[2:] == [0.1, 1]
+    with pytest.raises(ValueError, match="Did you mean 'triplet'"):
+        run_grid(replace(grid, epochs={"pixels": {"triplets": 2}}))
 
 
 def test_real_main_classes_replace_the_merge(settings):
@@ -186,6 +197,17 @@ def test_each_experiment_runs_on_the_users_own_data(name, rows, pictures, tmp_pa
     assert voting["accuracy"].min() > 0.5
     assert figures(folder / f"{name}.ipynb") == len(list(folder.glob("*.pdf"))) == pictures
     assert "queries" in (folder / f"{name}.html").read_text().partition("The method")[2]
+
+
+@pytest.mark.model("timm/resnet18.tv_in1k")
+def test_hub_growth_measures_every_watched_epoch_of_a_sample(tmp_path):
+    assert main(["run", "hub_growth", "-p", "most_items", "200", "-p", "epochs", "3", "--out", str(tmp_path)]) == 0
+    results = pd.read_csv(tmp_path / "results.csv").set_index(["metric", "loss", "epoch"]).sort_index()
+    assert len(results) == 7 * 4 and set(results["n_gallery"]) == {180} and figures(tmp_path / "hub_growth.ipynb") == 3
+    spread = results["norm_spread"]
+    assert spread["dot", "unit_vectors"].max() < 1e-5 < spread["dot", "cross_entropy"].min()
+    assert spread["dot", "cross_entropy"].nunique() == 4
+    assert spread["euclidean", "triplet", 0] != spread["euclidean", "triplet, no last ReLU", 0]
 
 
 def test_plain_papermill_runs_the_audit_and_refuses_a_misspelt_parameter(tmp_path):

@@ -382,3 +382,28 @@ def test_the_anchor_holds_the_query_encoder_and_an_older_file_has_none(tmp_path)
     for changes, cause in [({"anchor": 2}, "anchor has no use"), ({"anchor": -1, "reader": TINY}, "anchor must be")]:
         with pytest.raises(ValueError, match=cause):
             hn.RetrievalClassifier(**changes).fit(TEXTS, LABELS)
+
+
+def test_on_epoch_gets_the_classifier_so_far_and_changes_nothing(paper):
+    seen = {}
+
+    def watch(epoch, so_far):
+        seen[epoch] = so_far.predict_proba(NEW)
+
+    watched = new("paper").fit(TEXTS, LABELS, corpus=CORPUS, on_epoch=watch)
+    assert list(seen) == list(range(1, 9)) and np.abs(seen[1] - seen[8]).max() > 0.05
+    for probabilities in (seen[8], watched.predict_proba(NEW)):
+        np.testing.assert_allclose(probabilities, paper.predict_proba(NEW), atol=1e-5)
+    with pytest.raises(ValueError, match="on_epoch has no use"):
+        new().fit(TEXTS, LABELS, on_epoch=watch)
+
+
+def test_the_papers_model_learns_in_bfloat16_and_is_saved_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    fitted = new("paper", bfloat16=True, device="cpu").fit(TEXTS, LABELS)
+    assert fitted.score(TEXTS, LABELS) > 0.8
+    fitted.save(tmp_path)
+    loaded, rough = hn.RetrievalClassifier.load(tmp_path, device="cpu"), fitted.predict_proba(NEW)
+    np.testing.assert_allclose(loaded.predict_proba(NEW), rough, atol=1e-6)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    assert 0 < np.median(np.abs(loaded.predict_proba(NEW) - rough)) < 0.01

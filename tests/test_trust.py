@@ -88,7 +88,9 @@ def test_a_saved_classifier_keeps_its_reports_and_an_old_one_says_to_refit(fitte
     assert not hasattr(old, "quality_") and len(old.explain(["A goal."]))
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [("2", 1e-3), ("2-several", 1e-3), ("3", 0.05)])  # 3 is in int8
+@pytest.mark.parametrize(
+    ("name", "tolerance"), [("2", 1e-3), ("2-several", 1e-3), ("3", 0.05), ("4", 1e-3)]
+)  # 3 is in int8
 def test_a_stored_classifier_opens_and_says_the_same(name, tolerance):
     stored = Path(__file__).parent / f"stored/classifier-{name}"
     expected, loaded = json.loads((stored / "results.json").read_text()), hn.RetrievalClassifier.load(stored)

@@ -16,15 +16,15 @@ __all__ = ["UNCHANGED", "stored_or_released"]
 # %% ../../nbs/api/experiments/released.ipynb #1c716f4e
 UNCHANGED = {
     "split": "fbadbdc9af291801",
-    "learn": "4327ffb733db4060",
-    "embed_only": "f94889ef5fabb2dd",
+    "learn": "297d36652ecc9bb4",
+    "embed_only": "bc55aa646519c94b",
     "no loss": "070770bbec584041",
     "CrossEntropyLoss": "c2d9d446f2c7859e",
     "TripletLoss": "e52d88f7ca4615a7",
-    "ResNet18": "cc32f6886f6b9da7",
+    "ResNet18": "b36069522fb7e1a2",
     "TextCNN": "69d84811b1471609",
     "PretrainedEncoder": "2f64c4251fe06fca",
-    "retrieval": "0e8c0b6ccded936b",
+    "retrieval": "31ff432778fa2909",
     "texts": "06804e357af15074",
 }
 
