@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
@@ -55,9 +55,11 @@ record-%: .venv/installed
 benchmarks: .venv/installed  ## Time the package beside its peers, on an otherwise idle machine
 	for name in reading search scale audit storage training retrieval few_labels; do $(BIN)/python benchmarks/$$name.py || exit 1; done
 
-.venv/installed: pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "hubnotes needs Python 3.11 or later: make PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
+.venv/pyvenv.cfg: .python-version
+	@command -v $(PYTHON) >/dev/null || { echo "$(PYTHON) is not installed. Install it, or name it: make PYTHON=/path/to/python" >&2; exit 1; }
+	$(PYTHON) -m venv --clear .venv
+
+.venv/installed: .venv/pyvenv.cfg pyproject.toml
 	@echo "Installing into .venv: about 7 GB, and some minutes."
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@

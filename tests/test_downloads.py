@@ -102,7 +102,7 @@ def test_an_archive_cannot_write_outside_its_folder():
     with tarfile.open(data_home() / "a.tar.gz", "w:gz") as files:
         files.addfile(tarfile.TarInfo("../outside"))
     unpacked = Download("unused", "a.tar.gz", "", md5((data_home() / "a.tar.gz").read_bytes()))
-    with pytest.raises(ValueError, match="outside its folder"):
+    with pytest.raises(ValueError, match=r"unsafe to unpack.*outside"):
         unpacked.fetch("outside")
     assert not (data_home() / "outside").exists()
 

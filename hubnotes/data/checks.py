@@ -11,7 +11,7 @@ import re
 import sys
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,9 +21,6 @@ __all__ = [
     "HALF_CHARACTER",
     "METRICS",
     "PRECOMPUTED",
-    "Array",
-    "Metric",
-    "Vectors",
     "as_labels",
     "as_texts",
     "as_vectors",
@@ -45,9 +42,9 @@ __all__ = [
 ]
 
 # %% ../../nbs/api/data/checks.ipynb #e72c3fa3
-Array: TypeAlias = NDArray[Any]
-Vectors: TypeAlias = Any  # what `as_vectors` returns: a 2-D float array, or a scipy CSR array
-Metric: TypeAlias = str | Callable[[Array, Array], Any]  # a name, or a function that gives similarities
+type Array = NDArray[Any]
+type Vectors = Any  # what `as_vectors` returns: a 2-D float array, or a scipy CSR array
+type Metric = str | Callable[[Array, Array], Any]  # a name, or a function that gives similarities
 METRICS = ("euclidean", "cosine", "dot")
 PRECOMPUTED = "precomputed"
 

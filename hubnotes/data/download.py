@@ -36,16 +36,10 @@ def shipped(relative: str) -> Path:
 
 # %% ../../nbs/api/data/download.ipynb #cc526092
 def _untar(archive: Path, folder: Path) -> None:
-    """Only plain files, and only below `folder`. tarfile's own filter for that needs Python 3.11.4."""
-    with tarfile.open(archive) as members:
-        for member in members:
-            target = (folder / member.name).resolve()
-            if not target.is_relative_to(folder.resolve()):
-                raise ValueError(f"{archive} holds {member.name!r}, which lies outside its folder. Delete it.")
-            if member.isfile() and (content := members.extractfile(member)):
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with target.open("wb") as file:
-                    shutil.copyfileobj(content, file)
+    try:
+        shutil.unpack_archive(archive, folder, filter="data")
+    except tarfile.FilterError as error:
+        raise ValueError(f"{archive} is unsafe to unpack: {error}. Delete it.") from error
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def _arrow(table: Table, name: str) -> Any:
     """A column as one Arrow array; as texts if its cells differ in type."""
     try:
         column = pa.array(table.cells[name])
-    except (pa.ArrowException, OverflowError):
+    except pa.ArrowException, OverflowError:
         column = pa.array(table.texts(name))
     return column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,15 +16,7 @@ from torch import Tensor, nn
 from ..data.checks import METRICS, check_choice, check_positive
 
 # %% auto #0
-__all__ = [
-    "DEFAULT_MARGINS",
-    "LOSSES",
-    "CrossEntropyLoss",
-    "Loss",
-    "SupervisedContrastiveLoss",
-    "TripletLoss",
-    "as_loss",
-]
+__all__ = ["DEFAULT_MARGINS", "LOSSES", "CrossEntropyLoss", "SupervisedContrastiveLoss", "TripletLoss", "as_loss"]
 
 
 # %% ../../nbs/api/encoders/losses.ipynb #7e802ee7
@@ -110,7 +102,7 @@ class SupervisedContrastiveLoss(nn.Module):
 
 
 # %% ../../nbs/api/encoders/losses.ipynb #584c6b17
-Loss: TypeAlias = Callable[[Tensor, Tensor], Any]
+type Loss = Callable[[Tensor, Tensor], Any]
 LOSSES: dict[str, type[nn.Module]] = {
     "cross_entropy": CrossEntropyLoss,
     "triplet": TripletLoss,

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from .base import Inputs, Recipe, as_encoder
 from .losses import Loss, as_loss
 
 # %% auto #0
-__all__ = ["CollapseWarning", "DivergenceError", "Module", "filled_recipe", "train"]
+__all__ = ["CollapseWarning", "DivergenceError", "filled_recipe", "train"]
 
 # %% ../../nbs/api/encoders/training.ipynb #4b71ece3
 _MOMENTUM = 0.9
@@ -166,10 +166,7 @@ def _restored_on_failure(encoder: nn.Module, criterion: Any) -> Iterator[None]:
 
 
 # %% ../../nbs/api/encoders/training.ipynb #0f984963
-Module = TypeVar("Module", bound=nn.Module)
-
-
-def train(
+def train[Module: nn.Module](
     encoder: Module,
     items: Any,
     labels: Any,

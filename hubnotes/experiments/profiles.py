@@ -146,7 +146,7 @@ def _number(value: Any) -> Any:
         return {str(key): _number(each) for key, each in value.items()}
     try:
         return ast.literal_eval(value) if isinstance(value, str) else value  # YAML takes 1e-3 for a text
-    except (ValueError, SyntaxError):
+    except ValueError, SyntaxError:
         return value
 
 

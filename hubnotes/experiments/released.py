@@ -16,16 +16,16 @@ __all__ = ["UNCHANGED", "stored_or_released"]
 # %% ../../nbs/api/experiments/released.ipynb #1c716f4e
 UNCHANGED = {
     "split": "fbadbdc9af291801",
-    "learn": "297d36652ecc9bb4",
-    "embed_only": "bc55aa646519c94b",
+    "learn": "a238db16a5687191",
+    "embed_only": "98c161b2e8406c19",
     "no loss": "070770bbec584041",
     "CrossEntropyLoss": "c2d9d446f2c7859e",
     "TripletLoss": "e52d88f7ca4615a7",
     "ResNet18": "b36069522fb7e1a2",
-    "TextCNN": "69d84811b1471609",
+    "TextCNN": "f11846a5636c754d",
     "PretrainedEncoder": "2f64c4251fe06fca",
-    "retrieval": "31ff432778fa2909",
-    "texts": "06804e357af15074",
+    "retrieval": "b2d9f4672eb6d97a",
+    "texts": "c50fba06ccb13ac9",
 }
 
 

@@ -11,7 +11,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from filelock import FileLock
 
@@ -20,11 +20,11 @@ from ..runtime.cluster import map_cluster
 from ..runtime.files import load_arrays, save_arrays
 
 # %% auto #0
-__all__ = ["Compute", "Entry", "fill_from_cluster"]
+__all__ = ["Entry", "fill_from_cluster"]
 
 # %% ../../nbs/api/experiments/store.ipynb #e70b3eac
 _FORMAT = "hubnotes run"
-Compute: TypeAlias = Callable[[], tuple[dict[str, Array], dict[str, Any]]]
+type Compute = Callable[[], tuple[dict[str, Array], dict[str, Any]]]
 _KEY_LENGTH = 24
 
 

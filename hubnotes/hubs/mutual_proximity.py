@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, TypeAlias
+from typing import ClassVar
 
 import numpy as np
 from scipy.special import log_ndtr
@@ -25,7 +25,7 @@ from .reduction import Reduction, State, base_to_distance, check_settings
 from .space import Space, sample_rows
 
 # %% auto #0
-__all__ = ["MAX_EMPIRICAL", "MutualProximity", "Rate"]
+__all__ = ["MAX_EMPIRICAL", "MutualProximity"]
 
 # %% ../../nbs/api/hubs/mutual_proximity.ipynb #4fe7d714
 _LEAST_RELATIVE_SPREAD, _LEAST_SPREAD = 1e-9, 1e-150  # equal distances must not divide by zero
@@ -86,7 +86,7 @@ _SCORES_AT_ONCE = 2**20
 _FIRST_DEPTH = 7  # plain neighbours for each one wanted
 
 
-Rate: TypeAlias = Callable[[Array, Neighbors], tuple[Array, Array]]
+type Rate = Callable[[Array, Neighbors], tuple[Array, Array]]
 
 
 def _rerank(searcher: Searcher, queries: Rows, chosen: Array, k: int, rate: Rate) -> Best:

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -17,10 +17,10 @@ from ..search.searcher import Searcher
 from .space import Space
 
 # %% auto #0
-__all__ = ["Reduction", "State", "base_to_distance", "check_settings"]
+__all__ = ["Reduction", "base_to_distance", "check_settings"]
 
 # %% ../../nbs/api/hubs/reduction.ipynb #995a7f78
-State: TypeAlias = dict[str, Array]
+type State = dict[str, Array]
 
 
 def base_to_distance(base: Array, metric: Metric) -> Array:

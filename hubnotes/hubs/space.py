@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..data.checks import METRICS, PRECOMPUTED, Array, Metric, Vectors
-from ..runtime.work import Result
 from ..search.backend import Backend
 from ..search.direct import map_base_rows
 from ..search.given import GivenSearch, map_given_rows
@@ -107,7 +106,7 @@ class Space:
             known = self._searches[self.metric, size] = searcher.search(self.rows(), [wanted], own)[0]
         return Neighbors.unchecked(known.indices[:, :k].copy(), known.distances[:, :k].copy(), known.n_gallery)
 
-    def map_bank(
+    def map_bank[Result](
         self, work: Callable[[slice, Array], Result], size: int, *, items: Array | None = None, rough: bool = False
     ) -> list[Result]:
         """`work(rows, base)` for blocks of `items`, with their base scores to the bank; NaN to themselves.

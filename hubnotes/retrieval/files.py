@@ -111,7 +111,7 @@ def _predict(
                 rows["document_class"].astype(object).where(rows["document_class"].notna(), None), inferred, strict=True
             )
         ]
-        table[f"source_{rank}"] = [*map(place, rows["source"], rows["row"])]
+        table[f"source_{rank}"] = [*map(place, rows["source"], rows["row"], strict=True)]
     table["evidence_share"] = found.groupby("query")["share"].sum()
     for name in {"prediction", "runner_up", "nearest_label"} & set(table):
         table[name] = pd.Series(map(_as_text, table[name].tolist()), dtype=object)

@@ -214,8 +214,9 @@ def _flowed(features: Features, labelled: Labelled) -> Array:
     """Each class's share of the labels that reach each text."""
     links = features.retrieved + features.retrieved.T
     scale = 1 / np.sqrt(np.maximum(links.sum(axis=1), _NEVER_ZERO))[:, None]
-    reached = sources = np.zeros((len(features.vectors), labelled.targets.shape[1]), dtype=np.float32)
+    sources = np.zeros((len(features.vectors), labelled.targets.shape[1]), dtype=np.float32)
     sources[labelled.rows] = labelled.targets
+    reached: Array = sources
     for _ in range(_FLOW_STEPS):
         reached = sources + _FLOW * scale * (links @ (scale * reached))
     reached = reached / np.maximum(reached.sum(axis=0), _NEVER_ZERO)

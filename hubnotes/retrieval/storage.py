@@ -9,7 +9,7 @@ import json
 from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from .labels import Labels
 from .vectors import TextVectors, encoder_names
 
 # %% auto #0
-__all__ = ["CLASSIFIER_FILE", "Loaded", "load_classifier", "save_classifier"]
+__all__ = ["CLASSIFIER_FILE", "load_classifier", "save_classifier"]
 
 # %% ../../nbs/api/retrieval/storage.ipynb #203b9fdf
 _FORMAT, _VERSION = "hubnotes classifier", 5
@@ -74,10 +74,9 @@ def _saved_encoders(classifier: RetrievalClassifier, conventions: dict[str, str]
             yield classifier._text_vectors(classifier.encoder, pooling=pooling, prefix=prefix)
 
 
-Loaded = TypeVar("Loaded", bound=RetrievalClassifier)
-
-
-def load_classifier(kind: type[Loaded], folder: Path | str, changes: dict[str, Any]) -> Loaded:
+def load_classifier[Loaded: RetrievalClassifier](
+    kind: type[Loaded], folder: Path | str, changes: dict[str, Any]
+) -> Loaded:
     """Read a file of any format version, with `changes` to its parameters."""
     with load_arrays(Path(folder, CLASSIFIER_FILE), kind=_FORMAT, version=_VERSION) as (arrays, settings):
         unanchored = {"anchor": 0} if settings["parameters"]["reader"] else {}  # up to format 3

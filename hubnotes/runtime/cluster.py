@@ -12,8 +12,6 @@ from itertools import islice
 from typing import Any
 from uuid import uuid4
 
-from .work import Result, Task
-
 # %% auto #0
 __all__ = ["connect", "map_cluster"]
 
@@ -79,7 +77,9 @@ def _finished(client: Any, futures: list[Any]) -> set[Any]:
         was_stuck = stuck
 
 
-def map_cluster(work: Callable[[Task], Result], tasks: Iterable[Task], scheduler: Any) -> Iterator[tuple[int, Result]]:
+def map_cluster[Task, Result](
+    work: Callable[[Task], Result], tasks: Iterable[Task], scheduler: Any
+) -> Iterator[tuple[int, Result]]:
     """Each task's number and `work(task)`, as they finish. `tasks` is read only as workers become free."""
     with connect(scheduler) as client:
         numbered = enumerate(tasks)

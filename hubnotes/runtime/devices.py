@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from ..data.checks import check_device
-from .work import Result
 
 # %% auto #0
 __all__ = ["mixed_precision", "on_device", "one_thread_each", "pick_device", "seeded"]
@@ -44,7 +43,7 @@ def pick_device(device: str | torch.device | None = None) -> torch.device:
     return torch.device(device)
 
 
-def on_device(work: Callable[[torch.device], Result], device: str | None) -> Result:
+def on_device[Result](work: Callable[[torch.device], Result], device: str | None) -> Result:
     """`work(device)`. If the device was left to us and the GPU fails, as when it is full, the processor does it."""
     target = pick_device(device)
     try:

@@ -11,19 +11,16 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import cache, lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
 
 # %% auto #0
-__all__ = ["Result", "Task", "even_slices", "map_threads", "parts_needed", "progress_bar", "slices", "thread_count"]
+__all__ = ["even_slices", "map_threads", "parts_needed", "progress_bar", "slices", "thread_count"]
+
 
 # %% ../../nbs/api/runtime/work.ipynb #a9b33120
-Task = TypeVar("Task")
-Result = TypeVar("Result")
-
-
 def parts_needed(count: int, size: int) -> int:
     """How many parts of `size` hold `count` things: the quotient, rounded up."""
     return (count + size - 1) // size
@@ -68,7 +65,9 @@ def _pool(threads: int, process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads)
 
 
-def map_threads(work: Callable[[Task], Result], tasks: Sequence[Task], *, label: str = "") -> list[Result]:
+def map_threads[Task, Result](
+    work: Callable[[Task], Result], tasks: Sequence[Task], *, label: str = ""
+) -> list[Result]:
     """`work(task)` for each task, in order. Ctrl-C drops the tasks that have not started."""
     if len(tasks) <= 1:
         return [work(task) for task in tasks]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..data.checks import Array, Metric, Vectors, is_sparse, squared_norms
-from ..runtime.work import Result, even_slices, map_threads, slices
+from ..runtime.work import even_slices, map_threads, slices
 from .score import COSINE_NOISE, Best, Rows, Score, round_score
 
 # %% auto #0
@@ -93,7 +93,7 @@ def _tile(rows: Rows, part: slice, centre: Array | None) -> tuple[Vectors, Array
 _FLOAT32_LOW, _FLOAT32_HIGH = 1e-12, 1e12  # squared lengths whose products are safe in float32
 
 
-def map_base_rows(
+def map_base_rows[Result](
     work: Callable[[slice, Array], Result],
     points: Rows,
     others: Rows,

@@ -11,7 +11,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -28,10 +28,10 @@ if TYPE_CHECKING:
     from hubnotes.search.tiled import TiledSearch
 
 # %% auto #0
-__all__ = ["ExactSearch", "SearchPath"]
+__all__ = ["ExactSearch"]
 
 # %% ../../nbs/api/search/exact.ipynb #779ff35f
-SearchPath: TypeAlias = Literal["direct", "small", "int8", "cells", "float32", "gpu"]
+type SearchPath = Literal["direct", "small", "int8", "cells", "float32", "gpu"]
 
 _WORTH_LOADING = 3e10  # multiplications: about half a second of direct search, the time that numba takes to load
 _SMALL_GALLERY, _SMALL_JOB = 2**18, 6e6  # numbers, and multiplications

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..data.checks import Array, Metric, name_of, to_numpy
-from ..runtime.work import Result, map_threads, slices
+from ..runtime.work import map_threads, slices
 from .direct import keep_best
 from .neighbors import Neighbors
 from .score import Best, Rows, Score, round_score
@@ -35,7 +35,7 @@ def _base(queries: Rows, items: Rows, metric: Metric) -> Array:
     return base
 
 
-def map_given_rows(
+def map_given_rows[Result](
     work: Callable[[slice, Array], Result],
     points: Rows,
     others: Rows,
