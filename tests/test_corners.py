@@ -82,7 +82,7 @@ from hubnotes.search.exact import ExactSearch
 rows = np.random.default_rng(0).standard_normal((9000, 384), dtype="f")
 first = hn.knn(rows, device="cpu").indices
 assert not ExactSearch._kernels_loaded
-(compiling,) = psutil.Process().children()
+(compiling,) = (each for each in psutil.Process().children() if "compile_kernels" in each.cmdline()[-1])
 while not hn.search.warming.is_compiled():
     assert compiling.is_running()
     psutil.wait_procs([compiling], timeout=1)

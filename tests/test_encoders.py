@@ -235,7 +235,8 @@ def test_bfloat16_trains_alike_and_only_on_a_processor_that_has_it(native, monke
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
     images, labels, vectors = PIXELS[:64].reshape(-1, 8, 8) / 16, DIGIT[:64] % 2, {}
     for bfloat16 in (False, True):
-        encoder = hn.train(hn.ResNet18(pretrained=False), images, labels, epochs=1, bfloat16=bfloat16, device="cpu")
+        settings = {"epochs": 1, "learning_rate": 0.001, "bfloat16": bfloat16, "device": "cpu"}
+        encoder = hn.train(hn.ResNet18(pretrained=False), images, labels, **settings)
         assert {weights.dtype for weights in encoder.parameters()} == {torch.float32}
         vectors[bfloat16] = hn.embed(encoder, images, device="cpu")
     error = np.linalg.norm(vectors[True] - vectors[False]) / np.linalg.norm(vectors[False])

@@ -89,9 +89,9 @@ def test_training_moves_the_query_encoder_and_never_the_documents(paper):
 def test_no_text_retrieves_itself_or_a_copy_while_training(monkeypatch):
     pairs, read = [], PairReader.forward
 
-    def noting(self, texts, documents):
+    def noting(self, texts, documents, *options):
         pairs.extend(zip(texts, documents, strict=True))
-        return read(self, texts, documents)
+        return read(self, texts, documents, *options)
 
     monkeypatch.setattr(PairReader, "forward", noting)
     copies = [f" {text.upper()}" for text in TEXTS] + TEXTS

@@ -36,12 +36,14 @@ STORED, TINY = Path(__file__).parent / "stored/runs-1", "google/bert_uncased_L-2
 MODULE = """
 import math
 from dataclasses import dataclass
+from functools import partial
 
 RATE = 0.5
 
 @dataclass
 class Knobs:
     power: int = 2
+    rounded = partial(round, ndigits=4)
 
 def helper(x, *, shift=1):
     if x is None:
@@ -71,6 +73,7 @@ def test_the_hash_follows_what_a_function_reaches_and_ignores_its_wording(tmp_pa
     edits = [
         ("0.5", "0.6"),
         ("= 2", "= 3"),
+        ("ndigits=4", "ndigits=5"),
         ("shift=1", "shift=2"),
         ("make(3)", "make(4)"),
         ("* x +", "* x -"),
@@ -81,6 +84,7 @@ def test_the_hash_follows_what_a_function_reaches_and_ignores_its_wording(tmp_pa
             "def helper(x, *, shift=1):",
             '# A comment.\n\n\ndef helper(\n    x: float, *, shift=1\n):\n    """Now documented."""',
         ),
+        ("power: int", "power: float"),
         ("no vectors", "The vectors are missing."),
         ("RATE = 0.5", "RATE = 0.5\nUNUSED = 7"),
         ("return RATE * x + shift", "return (\n        RATE * x  # scaled\n        + shift\n    )"),

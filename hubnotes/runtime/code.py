@@ -18,7 +18,7 @@ import sysconfig
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from importlib.metadata import PathDistribution
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
@@ -168,6 +168,8 @@ _WITHOUT_EFFECT = (
     "hubnotes.runtime.code.",
     "hubnotes.search.",
 )
+_ANNOTATIONS = ("__annotate__", "__annotate_func__")  # Python compiles them into a function
+_BOOKKEEPING = ("__", "_abc", "_field", "_member", "_value2", "_hashable", "_unhashable_values_map")  # name prefixes
 _PLAIN = (type(None), int, float, complex, str, bytes, range, slice, np.generic, np.dtype, re.Pattern)
 
 
@@ -256,10 +258,12 @@ class _Walk:
                 generated = inner.__code__.co_qualname.startswith(
                     "__create_fn__"
                 ) or "namedtuple_" in inner.__globals__.get("__name__", "")
-                written = self.follows(inner.__globals__.get("__name__")) and not generated
+                written = self.follows(inner.__globals__.get("__name__")) and not generated and name not in _ANNOTATIONS
+            elif isinstance(member, partial):
+                written = True
             else:
                 written = (
-                    not name.startswith(("__", "_abc", "_field", "_member", "_value2"))
+                    not name.startswith(_BOOKKEEPING)
                     and not inspect.ismethoddescriptor(member)
                     and not inspect.isdatadescriptor(member)
                 )
