@@ -1,5 +1,6 @@
 """Every search path equals a float64 brute force, on any data."""
 
+import os
 import pickle
 import subprocess
 import sys
@@ -222,3 +223,16 @@ def test_a_small_search_loads_nothing_heavy():
         "print(*{'torch', 'numba', 'faiss', 'transformers', 'pandas'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+def test_an_own_row_beyond_a_shard_is_never_written_to(tmp_path):
+    script = """
+import numpy as np
+from hubnotes.search.score import Rows, Score
+from hubnotes.search.small import SmallSearch
+rows = Rows.of(np.eye(4), "cosine", "rows")
+found = SmallSearch(rows).search(Score.of("cosine", 4), rows, 1, np.array([-9, 1, 4, 9]))
+assert found.items[:, 0].tolist() == [0, 0, 2, 3]
+"""
+    checked = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | checked, check=True)

@@ -55,7 +55,7 @@ def _best_of_all(
         _fill_bases(columns, weights, queries[query], metric, scores)
         for item in range(len(scores)):
             scores[item] = rounded(scores[item] * scale[item] + offset[item])
-        if own[query] >= 0:
+        if 0 <= own[query] < len(scores):  # in a shard, a query's own row may lie on either side of it
             scores[own[query]] = np.inf
         heap, items, worst = best_scores[query], best_items[query], np.inf
         for item in range(len(scores)):
