@@ -189,7 +189,7 @@ def _items(path: Path, found: dict[str, Any], notes: list[str], *, exact_ids: bo
     return Items(ids, rows, found.get("vector"), found.get("text"), labels[0], labels[1], relevant)
 
 
-# %% ../../nbs/api/data/reader.ipynb #c33a28fd
+# %% ../../nbs/api/data/reader.ipynb #c1047fc9
 def read_items(
     path: Path | str,
     reading: Reading | None = None,
@@ -216,8 +216,10 @@ def read_items(
     if path.is_dir() and not any(file.suffix == ".parquet" for file in visible_files(path)):
         found, notes = read_folder(path, reading.encoding, labelled="label" in needed and "id" not in roles)
         source = Source(path, _items(path, found, notes, exact_ids=True), notes)
-    elif path.is_dir() or path.suffix.lower() in (*TABLE_SUFFIXES, *ARRAY_SUFFIXES):
-        source = _read_columns(path, reading, names, needed, unique_ids or "id" in needed, with_title)
+    elif path.suffix.lower() in ARRAY_SUFFIXES:
+        source = _read_array_file(path, reading, names, needed, unique_ids or "id" in needed)
+    elif path.is_dir() or path.suffix.lower() in TABLE_SUFFIXES:
+        source = _read_table_file(path, reading, names, needed, unique_ids or "id" in needed, with_title)
     else:
         raise ValueError(
             f"Cannot read {path}. Give {', '.join(ARRAY_SUFFIXES)}, a table ({', '.join(TABLE_SUFFIXES)}) or a folder. "
@@ -239,62 +241,76 @@ def read_items(
     return source
 
 
-# %% ../../nbs/api/data/reader.ipynb #d95c9937
+# %% ../../nbs/api/data/reader.ipynb #68b838a9
 _TITLES = ("title", "subject", "headline")
 
 
-def _read_columns(
+def _text_parts(
+    path: Path, present: list[str], reading: Reading, names: dict[str, list[str]], with_title: bool
+) -> tuple[list[str], dict[str, list[str]]]:
+    """The columns that go before the text, and `names` with that of its last part."""
+    given = reading.columns.get("text")
+    if given is None:
+        return [name for name in present if with_title and plain_name(name) in _TITLES], names
+    if "text" not in names or given in present:
+        return [], names
+    *parts, last = (part.strip() for part in given.split(","))
+    return [str(find_column(path, present, [part], "text", needed=True)) for part in parts], names | {"text": [last]}
+
+
+def _named_columns(
+    path: Path, present: list[str], names: dict[str, list[str]], needed: Sequence[str]
+) -> dict[str, str]:
+    roles = [role for role in names if role != "vector"]
+    found = {role: find_column(path, present, names[role], role, needed=role in needed) for role in roles}
+    return {role: column for role, column in found.items() if column}
+
+
+def _ignored(present: list[str], used: dict[str, list[str]]) -> list[str]:
+    taken = {name for names in used.values() for name in names}
+    return [name for name in present if name not in taken]
+
+
+def _read_array_file(
+    path: Path, reading: Reading, names: dict[str, list[str]], needed: Sequence[str], unique_ids: bool
+) -> Source:
+    arrays, metric = read_arrays(path)
+    present, notes = list(arrays), list[str]()
+    columns = _named_columns(path, present, names, needed)
+    found, used = (
+        {role: arrays[name] for role, name in columns.items()},
+        {role: [name] for role, name in columns.items()},
+    )
+    if "text" not in found or "vector" in names:
+        free = {name: arrays[name] for name in _ignored(present, used)}
+        used["vector"] = [_vector_array(path, free, reading.columns.get("vector"))]
+        found["vector"] = as_vectors(arrays[used["vector"][0]], str(path))
+    items = _items(path, found, notes, exact_ids=unique_ids)
+    return Source(path, items, notes, used if len(present) > 1 else {}, _ignored(present, used), metric=metric)
+
+
+# %% ../../nbs/api/data/reader.ipynb #66373a93
+def _read_table_file(
     path: Path, reading: Reading, names: dict[str, list[str]], needed: Sequence[str], unique_ids: bool, with_title: bool
 ) -> Source:
-    table, arrays, metric = None, dict[str, Any](), None
-    if path.suffix.lower() in ARRAY_SUFFIXES:
-        arrays, metric = read_arrays(path)
-    else:
-        table = read_table(
-            path, reading, [name for each in names.values() for name in each], lines="vector" not in names
-        )
-    present = list(arrays if table is None else table.cells)
-    if "vector" not in names and table is not None and len(present) == 1 and not table.has_header:
+    table = read_table(path, reading, [name for each in names.values() for name in each], lines="vector" not in names)
+    present = list(table.cells)
+    if "vector" not in names and len(present) == 1 and not table.has_header:
         names = names | {"text": present}
-    leading: list[str] = []  # columns that go before the text
-    if table and "text" in reading.columns and "text" in names and reading.columns["text"] not in present:
-        *parts, last = (part.strip() for part in reading.columns["text"].split(","))
-        leading = [str(find_column(path, present, [part], "text", needed=True)) for part in parts]
-        names = names | {"text": [last]}
-    elif table and with_title and "text" not in reading.columns:
-        leading = [name for name in present if plain_name(name) in _TITLES]
-    columns = {
-        role: column
-        for role, each in names.items()
-        if role != "vector"
-        and (
-            column := find_column(path, present, each, role, needed=role in needed and not (role == "text" and leading))
-        )
-    }
-    leading = [name for name in leading if name not in columns.values()]
-    free, notes = [name for name in present if name not in (*columns.values(), *leading)], table.notes if table else []
+    leading, names = _text_parts(path, present, reading, names, with_title)
+    columns = _named_columns(path, present, names, [role for role in needed if role != "text" or not leading])
+    found = _from_table(table, columns, several_labels=reading.several_labels)
     used = {role: [column] for role, column in columns.items()}
-    found = (
-        _from_table(table, columns, several_labels=reading.several_labels)
-        if table
-        else {role: arrays[name] for role, name in columns.items()}
-    )
-    if table and leading:
+    if leading := _ignored(leading, used):
         used["text"] = [*leading, *used.get("text", [])]
-        found["text"] = [
-            " ".join(filter(str.strip, parts)) for parts in zip(*map(table.texts, used["text"]), strict=True)
-        ]
-    if table is None and ("text" not in found or "vector" in names):
-        used["vector"] = [_vector_array(path, {name: arrays[name] for name in free}, reading.columns.get("vector"))]
-        found["vector"] = as_vectors(arrays[used["vector"][0]], str(path))
-    elif table is not None and "vector" in names:
-        found["vector"], used["vector"] = read_vectors(
-            table, free, reading.columns.get("vector"), USUAL_NAMES["vector"]
-        )
-        if not table.has_header and "id" not in found and present[0] in set(free) - set(used["vector"]):
+        parts_by_row = zip(*map(table.texts, used["text"]), strict=True)
+        found["text"] = [" ".join(filter(str.strip, parts)) for parts in parts_by_row]
+    if "vector" in names:
+        free, given = _ignored(present, used), reading.columns.get("vector")
+        found["vector"], used["vector"] = read_vectors(table, free, given, USUAL_NAMES["vector"])
+        if not table.has_header and "id" not in found and present[0] in _ignored(present, used):
             used["id"], found["id"] = present[:1], table.texts(present[0])  # a word or a key before its vector
     elif "text" not in found:
         find_column(path, present, names["text"], "text", needed=True)
-    ignored = [name for name in free if not any(name in each for each in used.values())]
-    items = _items(path, found, notes, exact_ids=unique_ids)
-    return Source(path, items, notes, used if len(present) > 1 or table else {}, ignored, table and table.cells, metric)
+    items = _items(path, found, table.notes, exact_ids=unique_ids)
+    return Source(path, items, table.notes, used, _ignored(present, used), table.cells)

@@ -24,7 +24,7 @@ UNCHANGED = {
     "ResNet18": "b36069522fb7e1a2",
     "TextCNN": "f11846a5636c754d",
     "PretrainedEncoder": "2f64c4251fe06fca",
-    "retrieval": "b2d9f4672eb6d97a",
+    "retrieval": "8ce8615182ffbb87",
     "texts": "c50fba06ccb13ac9",
 }
 

@@ -16,7 +16,8 @@ from ..diagnosis.candidates import Candidate
 from ..diagnosis.result import Diagnosis
 from ..hubs.measures import hubness
 from ..hubs.space import sample_rows
-from .page import TEMPLATES, cards, neighbor_cards
+from .html import TEMPLATES
+from .page import cards, neighbor_cards
 
 # %% auto #0
 __all__ = ["Explorer"]

@@ -5,12 +5,10 @@
 # %% ../../nbs/api/report/page.ipynb #81e1c606
 from __future__ import annotations
 
-import base64
 import io
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
@@ -21,18 +19,15 @@ from ..data.images import as_images, stack_pictures
 from ..data.items import Items
 from ..diagnosis.result import Diagnosis
 from ..hubs.space import sample_rows
+from .html import TEMPLATES, figure_address, png_address
 from .plots import GREY, plot_counts, plot_counts_against, plot_fixes
 from .wording import advice, findings, verdict
 
 # %% auto #0
-__all__ = ["TEMPLATES", "cards", "neighbor_cards", "render"]
+__all__ = ["cards", "neighbor_cards", "render"]
 
 # %% ../../nbs/api/report/page.ipynb #527fd26d
 _THUMBNAIL_SIDE = 96
-
-
-def _data_address(png: io.BytesIO) -> str:
-    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
 
 
 def _thumbnail(item: Any) -> str | None:
@@ -49,7 +44,7 @@ def _thumbnail(item: Any) -> str | None:
     picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
     picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
     picture.save(png := io.BytesIO(), "png")
-    return _data_address(png)
+    return png_address(png)
 
 
 def cards(side: Items, table: pd.DataFrame) -> list[dict[str, Any]]:
@@ -62,11 +57,6 @@ def cards(side: Items, table: pd.DataFrame) -> list[dict[str, Any]]:
     return rows
 
 
-def _png(figure: Figure) -> str:
-    figure.savefig(png := io.BytesIO(), format="png", dpi=100)
-    return _data_address(png)
-
-
 def _cause_plots(report: Diagnosis) -> str:
     figure = Figure((10.5, 3.5), layout="constrained")  # not pyplot's, so that a notebook does not show it twice
     counts, *norm, centre = figure.subplots(1, 2 if report.metric == PRECOMPUTED else 3)
@@ -75,7 +65,7 @@ def _cause_plots(report: Diagnosis) -> str:
         plot_counts_against(report.described["norm"].to_numpy().round(5), report.hubness, label="norm", ax=ax)
     closeness = report.described["centre_percentile"].to_numpy()
     plot_counts_against(closeness, report.hubness, label="closeness to the centre (percentile)", ax=centre)
-    return _png(figure)
+    return figure_address(figure)
 
 
 def _fix_plots(report: Diagnosis) -> str:
@@ -91,7 +81,7 @@ def _fix_plots(report: Diagnosis) -> str:
         plot_fixes(points, "gain", chosen=str(report.recommendation), ax=quality)
         quality.hlines(np.arange(len(points)), points["gain_low"], points["gain_high"], color=GREY, linewidth=1)
         quality.set_xlabel(f"gain in {report.gain.measure}, points, with 95% interval")
-    return _png(figure)
+    return figure_address(figure)
 
 
 # %% ../../nbs/api/report/page.ipynb #dd88eaaf
@@ -125,9 +115,6 @@ def _examples(report: Diagnosis) -> list[dict[str, Any]]:
 
 
 # %% ../../nbs/api/report/page.ipynb #8ab05cee
-TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("hubnotes.report", ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
-)
 _HUBS_SHOWN, _TEXTS_SHOWN, _OTHER_QUERIES_SHOWN = 10, 3, 8
 _NOT_IN_THE_TABLE = ("robin_hood", "antihub_share", "gain", "gain_low", "gain_high")
 

@@ -5,15 +5,13 @@
 # %% ../../nbs/api/retrieval/page.ipynb #186d1fd9
 from __future__ import annotations
 
-import base64
-import io
 from collections.abc import Sequence
 
-import jinja2
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ..report.html import TEMPLATES, figure_address
 from .quality import Quality
 
 # %% auto #0
@@ -42,18 +40,14 @@ def _plots(quality: Quality) -> str:
     classes.yaxis.get_major_locator().set_params(integer=True)
     for ax in (trade, classes):
         ax.spines[["top", "right"]].set_visible(False)
-    figure.savefig(png := io.BytesIO(), format="png", dpi=110)
-    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+    return figure_address(figure)
 
 
 def render(
     qualities: Sequence[Quality], tables: dict[str, pd.DataFrame], read: Sequence[str], *, standalone: bool
 ) -> str:
     """A section for each of the `qualities`, and then further `tables` by their heading."""
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("hubnotes.report", ""), autoescape=True, trim_blocks=True
-    )
-    return templates.get_template("quality.html.jinja").render(
+    return TEMPLATES.get_template("quality.html.jinja").render(
         sections=[(each, _plots(each)) for each in qualities],
         tables=tables,
         read=read,

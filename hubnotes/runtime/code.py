@@ -163,6 +163,7 @@ def _is_installed(module: str) -> bool:
 # %% ../../nbs/api/runtime/code.ipynb #6fed9dae
 _WITHOUT_EFFECT = (
     "hubnotes.data.checks.",
+    "hubnotes.retrieval.page.",
     "hubnotes.runtime.work.",
     "hubnotes.runtime.files.",
     "hubnotes.runtime.code.",
@@ -171,6 +172,15 @@ _WITHOUT_EFFECT = (
 _ANNOTATIONS = ("__annotate__", "__annotate_func__")  # Python compiles them into a function
 _BOOKKEEPING = ("__", "_abc", "_field", "_member", "_value2", "_hashable", "_unhashable_values_map")  # name prefixes
 _PLAIN = (type(None), int, float, complex, str, bytes, range, slice, np.generic, np.dtype, re.Pattern)
+
+
+def _behind_decorator(member: Any) -> Any:
+    """The function of a property, a class method or a static method."""
+    if isinstance(member, property):
+        member = member.fget
+    elif isinstance(member, cached_property):
+        member = member.func
+    return getattr(member, "__func__", member)
 
 
 class _Walk:
@@ -242,34 +252,21 @@ class _Walk:
         )
 
     def members(self, kind: type) -> dict[str, Any]:
-        """A class's own methods and constants, without those that Python or another package generates."""
-        found = {}
-        for name, member in vars(kind).items():
-            member = (
-                member.fget
-                if isinstance(member, property)
-                else member.func
-                if isinstance(member, cached_property)
-                else member
-            )
-            member = getattr(member, "__func__", member)
-            if isinstance(member, FunctionType):
-                inner = inspect.unwrap(member)
-                generated = inner.__code__.co_qualname.startswith(
-                    "__create_fn__"
-                ) or "namedtuple_" in inner.__globals__.get("__name__", "")
-                written = self.follows(inner.__globals__.get("__name__")) and not generated and name not in _ANNOTATIONS
-            elif isinstance(member, partial):
-                written = True
-            else:
-                written = (
-                    not name.startswith(_BOOKKEEPING)
-                    and not inspect.ismethoddescriptor(member)
-                    and not inspect.isdatadescriptor(member)
-                )
-            if written:
-                found[name] = member
-        return found
+        """A class's own methods and constants."""
+        plain = {name: _behind_decorator(member) for name, member in vars(kind).items()}
+        return {name: member for name, member in plain.items() if self.is_written(name, member)}
+
+    def is_written(self, name: str, member: Any) -> bool:
+        """Whether a class's author wrote it, and not Python or another package."""
+        if isinstance(member, FunctionType):
+            inner = inspect.unwrap(member)
+            module = inner.__globals__.get("__name__")
+            generated = inner.__code__.co_qualname.startswith("__create_fn__") or "namedtuple_" in (module or "")
+            return self.follows(module) and not generated and name not in _ANNOTATIONS
+        if isinstance(member, partial):
+            return True
+        is_descriptor = inspect.ismethoddescriptor(member) or inspect.isdatadescriptor(member)
+        return not (is_descriptor or name.startswith(_BOOKKEEPING))
 
     def module(self, name: str) -> str:
         """A whole module by its file, so that nothing has to be imported for it."""
