@@ -2,7 +2,7 @@ PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lab sync lint notebooks docs record benchmarks
+.PHONY: demo test lab sync lint notebooks docs record record-unmerged benchmarks
 
 demo: .venv/installed  ## Train on digits, measure hubs and explanations, write an HTML page
 	$(BIN)/hubnotes run hubs
@@ -42,8 +42,14 @@ RECORD_hubs := $(SHOW)
 RECORD_evidence := $(SHOW) -p datasets "[ag_news, news_sample]"
 RECORD_hub_anatomy := $(SHOW) -p datasets "[cifar10, mnist, fashion_mnist, 20newsgroups, news_sample]"
 
-record: record-hubs record-hub_anatomy record-small_gallery record-remedies record-explanations record-hub_growth \
+record: record-hubs record-hub_anatomy record-small_gallery record-unmerged record-remedies record-explanations record-hub_growth \
 	record-retrieval_fixes record-retrieval record-corpus_size record-few_labels record-evidence record-trust  ## Refresh the recorded results (hours)
+
+# A second run of small_gallery, of which only the rows are kept.
+record-unmerged: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/hubnotes run small_gallery --profile cpu -p merge false -p losses triplet -p metrics euclidean \
+		-p datasets "[cifar10, fashion_mnist]" -p seeds "[0, 1, 2]" --out runs/recorded/unmerged
+	cp runs/recorded/unmerged/results.csv data/unmerged.csv
 
 record-%: .venv/installed
 	OMP_NUM_THREADS=1 HF_HUB_DISABLE_PROGRESS_BARS=1 $(BIN)/hubnotes run $* --profile cpu $(RECORD_$*) --out runs/recorded/$*
