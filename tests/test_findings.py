@@ -1,12 +1,17 @@
-"""The findings on hubs agree with the recorded rows."""
+"""The findings agree with the recorded rows."""
 
 import pandas as pd
 
 from hubnotes.data.download import shipped
 from hubnotes.experiments.paper import paper_table
 
+
+def recorded(name):
+    return pd.read_csv(shipped(f"data/{name}.csv"))
+
+
 CELL = ["dataset", "loss", "metric"]
-HUBS, EXPLANATIONS = (pd.read_csv(shipped(f"data/{name}.csv")) for name in ("hubs", "explanations"))
+HUBS, EXPLANATIONS, GROWTH = map(recorded, ["hubs", "explanations", "hub_growth"])
 
 
 def test_one_cell_falls_short_of_the_papers_accuracy():
@@ -25,3 +30,26 @@ def test_joined_layers_explain_best_at_no_cost_in_accuracy():
     assert (means["ist"].idxmax(axis=1) == "joined").all()
     assert (means["ist", "joined"] > paper_table().groupby("dataset")["ist"].max()).all()
     assert (means["accuracy", "joined"].round(3) >= means["accuracy", "cosine"].round(3)).all()
+
+
+def test_a_small_gallery_lowers_skewness_without_merged_classes():
+    skewness = recorded("unmerged").pivot(index=["dataset", "seed"], columns="gallery_share", values="skewness")
+    assert len(skewness) == 6 and (skewness[0.1] < skewness[1]).all() and (skewness[1] > 20).sum() == 1
+
+
+def test_dot_product_hubs_come_at_once_and_only_unit_vectors_prevent_them():
+    runs = GROWTH.query("metric == 'dot'")
+    by_epoch = runs.query("loss == 'cross_entropy'").groupby("epoch")["skewness"].mean()
+    assert by_epoch[0] > 20 and round(by_epoch[1] / by_epoch[0]) == 3
+    last = runs.query("epoch == epochs")
+    assert ((last["skewness"] < 20) == (last["loss"] == "unit_vectors")).all()
+    assert last.groupby("loss")["accuracy"].mean().idxmax() == "unit_vectors"
+
+
+def test_euclidean_hubs_are_ties_under_the_triplet_loss_only():
+    runs = dict(list(GROWTH.query("metric == 'euclidean'").groupby("loss")))
+    triplet, without_relu, cross_entropy = runs["triplet"], runs["triplet, no last ReLU"], runs["cross_entropy"]
+    assert triplet["skewness"].max() > 20 and triplet["skewness"].corr(triplet["zero_share"]) > 0.9
+    assert triplet["skewness_shared"].max() < 4 and without_relu["skewness"].max() < 4
+    assert not cross_entropy["zero_share"].any() and cross_entropy["skewness"].equals(cross_entropy["skewness_shared"])
+    assert cross_entropy.query("epoch == epochs")["skewness"].between(4, 20).all()
