@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.6.0"
+__version__ = "0.6.1"
 
 # Each name is imported on first use, so that `import hubnotes` loads neither torch nor numba.
 _NAMES_BY_MODULE = {

@@ -53,3 +53,22 @@ def test_euclidean_hubs_are_ties_under_the_triplet_loss_only():
     assert triplet["skewness_shared"].max() < 4 and without_relu["skewness"].max() < 4
     assert not cross_entropy["zero_share"].any() and cross_entropy["skewness"].equals(cross_entropy["skewness_shared"])
     assert cross_entropy.query("epoch == epochs")["skewness"].between(4, 20).all()
+
+
+def test_hubs_take_the_evidence_of_the_papers_model_and_not_of_the_default():
+    shares = recorded("retrieval").groupby("model")["hub_share"]
+    assert shares.min()["paper"] > 0.8 and shares.max()["default"] < 0.1
+
+
+def test_the_default_gains_with_every_corpus_and_most_with_few_labels():
+    sweep = recorded("corpus_size").query("model == 'default' and size != 'alone'")
+    assert (sweep.groupby("n_corpus")["accuracy"].mean().diff().dropna() > 0).all()
+    means = recorded("few_labels").groupby(["dataset", "n_labelled", "size"])["accuracy"].mean().unstack()
+    gains = 100 * (means["all"] - means["alone"])
+    assert (gains.groupby("dataset").diff().dropna() < 0).all()
+    assert gains[:, 50].round().to_dict() == {"ag_news": 6, "20newsgroups": 12}
+
+
+def test_random_documents_cost_the_default_little():
+    cost = -100 * recorded("few_labels").groupby(["dataset", "n_labelled"])["random_change"].mean()
+    assert cost["ag_news"].max() < 6 and cost["20newsgroups"].loc[200:].max() < 1

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -407,3 +408,12 @@ def test_the_papers_model_learns_in_bfloat16_and_is_saved_so(tmp_path, monkeypat
     np.testing.assert_allclose(loaded.predict_proba(NEW), rough, atol=1e-6)
     monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
     assert 0 < np.median(np.abs(loaded.predict_proba(NEW) - rough)) < 0.01
+
+
+@pytest.mark.parametrize(("native", "attention"), [(True, "eager"), (False, "sdpa")])
+def test_bfloat16_gives_up_the_fused_attention_only_where_it_is_used(native, attention, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    classifier = new("paper", bfloat16=True, epochs=1, device="cpu")
+    with warnings.catch_warnings(action="ignore", category=hn.CollapseWarning):
+        classifier.fit(TEXTS[::6], LABELS[::6])
+    assert classifier.model_.reader.model.config._attn_implementation == attention

@@ -135,7 +135,9 @@ class PairModel(Encoder):
             self.reader = PairReader(reader, n_classes, max_tokens)
         self.use(corpus)
         self.to(pick_device(vectors_of.device)).eval()
-        if bfloat16 and self.target.type == "cpu":  # there, torch's fused attention trains in float32 only
+        with mixed_precision(self.target, bfloat16):
+            bfloat16_on_processor = torch.is_autocast_enabled("cpu")
+        if bfloat16_on_processor:  # there, torch's fused attention trains in float32 only
             for part in self.modules():
                 if isinstance(part, PreTrainedModel):
                     part.set_attn_implementation("eager")
