@@ -40,6 +40,10 @@ docs: .venv/installed  ## Build the site into _docs
 SHOW := -p show "[fashion_mnist, news_sample]"
 RECORD_hubs := $(SHOW)
 RECORD_evidence := $(SHOW) -p datasets "[ag_news, news_sample]"
+# The sweep trains the paper's model many times, so it uses a small one.
+SMALL_BERT := google/bert_uncased_L-2_H-128_A-2
+RECORD_corpus_size := -p retriever $(SMALL_BERT) -p reader $(SMALL_BERT) -p paper_seeds "[0, 1, 2]" -p documents 3 \
+	-p pair_tokens 128 -p epochs 3 -p learning_rate 0.0003 -p bfloat16 false
 RECORD_hub_anatomy := $(SHOW) -p datasets "[cifar10, mnist, fashion_mnist, 20newsgroups, news_sample]"
 
 record: record-hubs record-hub_anatomy record-small_gallery record-unmerged record-remedies record-explanations record-hub_growth \
