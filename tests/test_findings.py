@@ -55,9 +55,19 @@ def test_euclidean_hubs_are_ties_under_the_triplet_loss_only():
     assert cross_entropy.query("epoch == epochs")["skewness"].between(4, 20).all()
 
 
-def test_hubs_take_the_evidence_of_the_papers_model_and_not_of_the_default():
-    shares = recorded("retrieval").groupby("model")["hub_share"]
-    assert shares.min()["paper"] > 0.8 and shares.max()["default"] < 0.1
+def test_the_anchor_cures_the_hubs_of_the_papers_model_at_equal_accuracy():
+    runs = recorded("retrieval").query("size == '3'").set_index("seed")
+    plain, anchored = runs.query("anchor == 0"), runs.query("anchor > 0")
+    assert (plain["hub_share_0"] == 0).all() and (plain["hub_share_1"] > 0.2).all() and (plain["hub_share"] > 0.3).all()
+    assert len(anchored) == len(plain) >= 3 and (anchored["hub_share"] < 0.1).all()
+    gains = (anchored[["accuracy", "ist"]] - plain[["accuracy", "ist"]]).agg(["mean", "sem"])
+    assert gains["accuracy"].sum() >= 0 and gains["ist"]["mean"] > 0
+    assert (runs["random_change"] < -0.13).all()
+
+
+def test_evidence_costs_the_papers_model_no_accuracy():
+    means = recorded("retrieval").query("model == 'paper' and anchor == 0").groupby("size")["accuracy"].mean()
+    assert means["alone"] < means["0"] < means["3"]
 
 
 def test_the_default_gains_with_every_corpus_and_most_with_few_labels():
