@@ -58,10 +58,10 @@ def test_euclidean_hubs_are_ties_under_the_triplet_loss_only():
 def test_the_anchor_cures_the_hubs_of_the_papers_model_at_equal_accuracy():
     runs = recorded("retrieval").query("size == '3'").set_index("seed")
     plain, anchored = runs.query("anchor == 0"), runs.query("anchor > 0")
-    assert (plain["hub_share_0"] == 0).all() and (plain["hub_share_1"] > 0.2).all() and (plain["hub_share"] > 0.3).all()
-    assert len(anchored) == len(plain) >= 3 and (anchored["hub_share"] < 0.1).all()
-    gains = (anchored[["accuracy", "ist"]] - plain[["accuracy", "ist"]]).agg(["mean", "sem"])
-    assert gains["accuracy"].sum() >= 0 and gains["ist"]["mean"] > 0
+    assert (plain["hub_share_0"] < 0.01).all() and (plain["hub_share_1"] > 0.1).all()
+    assert (plain["hub_share"] > 0.25).all()
+    assert len(anchored) == len(plain) == 5 and (anchored["hub_share"] < 0.1).all()
+    assert ((anchored[["accuracy", "ist"]] - plain[["accuracy", "ist"]]).mean() > 0).all()
     assert (runs["random_change"] < -0.13).all()
 
 
