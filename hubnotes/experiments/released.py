@@ -24,7 +24,7 @@ UNCHANGED = {
     "ResNet18": "b36069522fb7e1a2",
     "TextCNN": "f11846a5636c754d",
     "PretrainedEncoder": "2f64c4251fe06fca",
-    "retrieval": "52022a8c760d6a8c",
+    "retrieval": "6418994cce1c2104",
     "texts": "c50fba06ccb13ac9",
 }
 

@@ -16,7 +16,7 @@ from ..diagnosis.candidates import Candidate
 from ..diagnosis.result import Diagnosis
 from ..hubs.measures import hubness
 from ..hubs.space import sample_rows
-from .html import TEMPLATES
+from ..runtime.html import TEMPLATES
 from .page import cards, neighbor_cards
 
 # %% auto #0

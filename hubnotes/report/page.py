@@ -19,7 +19,7 @@ from ..data.images import as_images, stack_pictures
 from ..data.items import Items
 from ..diagnosis.result import Diagnosis
 from ..hubs.space import sample_rows
-from .html import TEMPLATES, figure_address, png_address
+from ..runtime.html import TEMPLATES, figure_address, png_address
 from .plots import GREY, plot_counts, plot_counts_against, plot_fixes
 from .wording import advice, findings, verdict
 

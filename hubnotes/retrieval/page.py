@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..report.html import TEMPLATES, figure_address
+from ..runtime.html import TEMPLATES, figure_address
 from .quality import Quality
 
 # %% auto #0

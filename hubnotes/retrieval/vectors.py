@@ -5,7 +5,9 @@
 # %% ../../nbs/api/retrieval/vectors.ipynb #03794c2e
 from __future__ import annotations
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -42,6 +44,18 @@ def joined(parts: list[Array]) -> Array:
 _CHECKED_TEXTS, _CHECKED_CHARACTERS, _TOLERATED_ERROR = 16, 300, 0.05
 
 
+@contextmanager
+def _pooling_note(*, shown: bool) -> Iterator[None]:
+    """sentence-transformers warns when it picks a pooling for a model that declares none."""
+    logger = logging.getLogger("sentence_transformers")
+    level = logger.level
+    logger.setLevel(level if shown else logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 class TextVectors:
     """Unit vectors from Hugging Face models. `conventions` are a `pooling` and a `prefix` in place of their own."""
 
@@ -55,7 +69,7 @@ class TextVectors:
         progress: bool = True,
         **conventions: str,
     ) -> None:
-        with loading_bars(shown=progress):
+        with loading_bars(shown=progress), _pooling_note(shown=progress and "pooling" not in conventions):
             self.encoders = [
                 PretrainedEncoder(name, normalize=True, role="query", max_tokens=max_tokens, **conventions)
                 for name in encoder_names(names)
