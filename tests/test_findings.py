@@ -65,6 +65,11 @@ def test_the_anchor_cures_the_hubs_of_the_papers_model_at_equal_accuracy():
     assert (runs["random_change"] < -0.13).all()
 
 
+def test_hubs_take_the_evidence_of_the_small_bert_and_not_of_the_default():
+    shares = recorded("corpus_size").groupby("model")["hub_share"]
+    assert shares.min()["paper"] > 0.8 and shares.max()["default"] < 0.1
+
+
 def test_evidence_costs_the_papers_model_no_accuracy():
     means = recorded("retrieval").query("model == 'paper' and anchor == 0").groupby("size")["accuracy"].mean()
     assert means["alone"] < means["0"] < means["3"]
